@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # For each split kind after LEAF: the operator of every child but the last, then that of the last child.
 OPERATORS = ("<=", ">", "in", "not in", "is not null", "is null")

@@ -48,7 +48,7 @@ def test_thresholds_are_short_literals(any_connection, sql_type, below, above, l
 def test_info_describes_the_model_and_nothing_of_the_run(connection):
     train_on_values(connection, "(1, 'a'), (2, 'b')", "max_depth := 3")
     model_info = fetch_info(connection)
-    assert (model_info["format_version"], model_info["kind"], model_info["target"]) == (2, "tree", "y")
+    assert (model_info["format_version"], model_info["kind"], model_info["target"]) == (3, "tree", "y")
     assert model_info["features"] == [{"name": "x", "type": "INTEGER", "categorical": False}]
     assert model_info["options"]["max_depth"] == 3
     train_on_values(connection, "(1, 'a'), (3, 'b')", "max_depth := 3")
@@ -88,7 +88,7 @@ INVALID_MODELS = {
     "SELECT * REPLACE (MAP {'other': 1} AS class_weights) FROM m": "class_weights",
     "SELECT * REPLACE ('{' AS info) FROM m": "JSON",
     """SELECT * REPLACE (json_merge_patch(info, '{"features": 3}') AS info) FROM m""": "info",
-    """SELECT * REPLACE (replace(info, '"format_version": 2', '"format_version": 99') AS info) FROM m""": "newer",
+    """SELECT * REPLACE (replace(info, '"format_version": 3', '"format_version": 99') AS info) FROM m""": "newer",
 }
 
 
