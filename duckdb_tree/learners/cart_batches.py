@@ -181,6 +181,7 @@ def _describe_groups(
                 target=target,
                 target_summary=summary,
                 row_count=row_count,
+                source_row_count=row_count,
                 skipped_row_count=batch.skipped_row_counts[index],
                 skipped_columns=dataset.skipped_columns,
             )

@@ -33,7 +33,8 @@ class DatasetMetadata:
     # Keys of the model's info. `prior` has the class frequencies or the mean, weighted by `weight` but not by
     # `class_weight`. A classifier also has the unweighted `class_counts`.
     target_summary: dict[str, Any]
-    row_count: int
+    row_count: int  # of the observations, which are the rows that learners see
+    source_row_count: int  # of the source rows that the observations represent
     skipped_row_count: int
     skipped_columns: dict[str, str]  # column name to reason
 
@@ -46,6 +47,9 @@ class BinnedDataset(DatasetMetadata):
     weights: Array  # float64 (row_count,): the weight column before quantization, or empty
     group_hashes: Array  # float64 (row_count,): a hash of each row's fold_by value, its order_by value, or empty
     row_hashes: Array  # int64 (row_count,) if requested, else empty; distinguishes rows that differ only within bins
+    # int64 (row_count,): the source rows that each observation represents, which is 0 for a row's further replicas.
+    # Empty if every source row is one observation.
+    source_row_counts: Array
 
 
 class DatasetBuilder:
@@ -138,6 +142,7 @@ class DatasetPartition:
             weights=self._builder.weights,
             group_hashes=self._group_hashes,
             row_hashes=self._row_hashes,
+            source_row_counts=np.empty(0, np.int64),
         )
 
 
@@ -156,6 +161,7 @@ def fit_metadata(
         target=target,
         target_summary=target_summary,
         row_count=source.row_count,
+        source_row_count=source.row_count,
         skipped_row_count=source.skipped_row_count,
         skipped_columns=bin_mapper.skipped_columns,
     )

@@ -37,7 +37,7 @@ def build_model(
     features, categories = [binning.column for binning in binnings], [binning.categories for binning in binnings]
     if conditions is None:
         conditions = format_node_conditions(nodes, binnings)
-    info = {"options": options, "rows_used": metadata.row_count, "rows_skipped": metadata.skipped_row_count}
+    info = {"options": options, "rows_used": metadata.source_row_count, "rows_skipped": metadata.skipped_row_count}
     info |= metadata.target_summary
     model = Model(
         kind=kind,
@@ -52,7 +52,8 @@ def build_model(
         naive_bayes=naive_bayes,
     )
     if feature_summary is None:
-        feature_summary = summarize_features([binnings[i] for i in model.used_features.tolist()], metadata.row_count)
+        used_binnings = [binnings[feature] for feature in model.used_features.tolist()]
+        feature_summary = summarize_features(used_binnings, metadata.source_row_count)
     model.training_info[SUMMARY_KEY] = feature_summary
     return model
 

@@ -38,11 +38,14 @@ def select_rows(dataset: BinnedDataset, rows: Array, options: Options, context: 
     row_statistics = RowStatistics(bins[-1], quantized_values, take_rows(statistics.target_values))
     builder = RowStatisticsBuilder(row_statistics, take_rows(dataset.weights))
     target, target_summary = _quantize_target(target, builder, options)
+    source_row_counts = take_rows(dataset.source_row_counts)
     return replace(
         dataset,
         target=target,
         target_summary=target_summary,
         row_count=row_count,
+        source_row_count=int(source_row_counts.sum()) if len(source_row_counts) else row_count,
+        source_row_counts=source_row_counts,
         binned_features=bins[:-1],
         presorted_values=take_rows(dataset.presorted_values),
         row_statistics=row_statistics,
