@@ -9,6 +9,9 @@
 -- A macro that runs a job returns (__tree_job_id, __tree_row_index) for each row of the job's result. The caller passes
 -- both to the __tree_fetch UDF of that result type (see result_types.py).
 
+-- hash applies collations, under which different models would be equal, but not to the members of a union.
+CREATE OR REPLACE TEMP MACRO __tree_hash_node(__tree_node) AS system.main.hash(union_value(node := __tree_node));
+
 -- Loads a node table, and returns the id of the job that holds it. The job's id is negative if no model with the
 -- table's checksum is cached. Otherwise the join has an empty side, and DuckDB skips the second scan.
 CREATE OR REPLACE TEMP MACRO __tree_load_model(__tree_function, __tree_model) AS (
@@ -21,14 +24,14 @@ CREATE OR REPLACE TEMP MACRO __tree_load_model(__tree_function, __tree_model) AS
         ) AS __tree_model_job_id
         FROM (FROM temp.main.__tree_query_scopes LIMIT 1), (
             SELECT typeof(any_value(__tree_struct)) AS __tree_node_type,
-                sum(system.main.hash(__tree_struct))::VARCHAR AS __tree_checksum
+                sum(__tree_hash_node(__tree_struct))::VARCHAR AS __tree_checksum
             FROM __tree_nodes
         )
     )
     -- Appending returns NULL, so the count is 0. It only delays the id until every chunk has been appended.
     SELECT abs(__tree_model_job_id) + __tree_zero FROM __tree_model_job, (
         SELECT count(
-            system.main.__tree_append_nodes(-__tree_model_job_id, __tree_struct, system.main.hash(__tree_struct))
+            system.main.__tree_append_nodes(-__tree_model_job_id, __tree_struct, __tree_hash_node(__tree_struct))
         ) AS __tree_zero
         FROM __tree_nodes, __tree_model_job
         WHERE __tree_model_job_id < 0

@@ -20,7 +20,7 @@ from duckdb_tree.interfaces.sql.result_types import PROBABILITIES_TYPE
 from duckdb_tree.runtime.context import ExecutionContext
 
 _SETTINGS_QUERY = "SELECT system.main.current_setting('TimeZone'), system.main.current_setting('threads')"
-_NODES_QUERY = "SELECT __tree_node, system.main.hash(__tree_node) FROM query_table(?) AS __tree_node"
+_NODES_QUERY = "SELECT __tree_node, temp.main.__tree_hash_node(__tree_node) FROM query_table(?) AS __tree_node"
 # The class labels, cast to the type that SQL's predict returns.
 _LABELS_QUERY = "SELECT cast_to_type(unnest($classes::VARCHAR[]), __tree_type_of($model, 'prediction'))"
 
