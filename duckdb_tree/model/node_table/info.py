@@ -17,6 +17,21 @@ from duckdb_tree.model.node_table.validation import InvalidModelError
 
 _HEADER_KEYS = ("format_version", "kind", "model_id", "task", "target", "target_type", "classes", "features")
 _BOOSTING_KEYS = ("link", "baseline", "tree_count")
+_NUMBER = (int, float)
+# The JSON types of the keys that are present. A list holds the type of its elements, and a dict those of its keys.
+_INFO_TYPES = {
+    **dict.fromkeys(("kind", "task", "target", "target_type", "group_by", "group_by_type"), str),
+    **dict.fromkeys(("format_version", "rows_used", "rows_skipped", "tree_count"), int),
+    "classes": [str],
+    "features": [{"name": str, "type": str, "categorical": bool}],
+    "options": {"smoothing": _NUMBER},
+    "skipped_columns": {},
+    "class_counts": [_NUMBER],
+    "prior": [_NUMBER],
+    "zero_as_missing": [str],
+    "csv": {"nullstr": [str], "decimal_separator": str, "thousands": str},
+    "stream": {"labels": [[str]], "with_nan": [str]},
+}
 _get_column = functools.lru_cache(MAX_COLUMNS, typed=True)(Column)  # the infos of a model's groups repeat the features
 
 
@@ -63,18 +78,32 @@ def read_info(texts: Collection[str]) -> dict[str, Any]:
         raise InvalidModelError("its info does not describe a model of its kind, with a target and features") from None
 
 
+def _check_types(value: Any, expected: Any, path: str) -> None:
+    """`expected` is a part of _INFO_TYPES, and `path` names `value` in the error."""
+    if isinstance(expected, dict) and isinstance(value, dict):
+        for key in expected:
+            if key in value:
+                _check_types(value[key], expected[key], f"{path}.{key}")
+    elif isinstance(expected, list) and isinstance(value, list):
+        for element in value:
+            _check_types(element, expected[0], path)
+    elif type(value) not in (expected if isinstance(expected, tuple) else (expected,)):
+        raise InvalidModelError(f"its {path} has a value of the wrong type, {json.dumps(value):.40}")
+
+
 def _parse_info(info: dict[str, Any]) -> dict[str, Any]:
+    _check_types(info, _INFO_TYPES, "info")
     kind, classes = info["kind"], list(info["classes"])
     target = Column(info["target"], info["target_type"], info["task"] == "classification")
     features = [_get_column(feature["name"], feature["type"], feature["categorical"]) for feature in info["features"]]
-    texts = [*classes, *(column.name for column in (target, *features)), *info["skipped_columns"].values()]
     tree_count = info["tree_count"] if kind == "boosted" else info["options"]["trees"] if kind == "forest" else 1
     prior, class_counts = info.get("prior", [0] * max(len(classes), 1)), info.get("class_counts", [0] * len(classes))
     if len(class_counts) != len(classes) or not all(count >= 0 for count in class_counts):
         raise InvalidModelError("its info does not have class_counts for its classes")
     if not (
         kind in ("tree", "forest", "boosted", "nbtree", "stream")
-        and isinstance(info["options"], dict)
+        and info["task"] in ("classification", "regression")
+        and type(tree_count) is int
         and tree_count >= 1
         and (kind == "nbtree") == ("utility" in info["options"])
         and (kind == "stream") == ("stream" in info)
@@ -83,10 +112,10 @@ def _parse_info(info: dict[str, Any]) -> dict[str, Any]:
         and len(set(classes)) == len(classes) <= MAX_CLASSES
         and set(info.get("zero_as_missing", ())) <= {column.name for column in features if not column.is_categorical}
         and bool(classes) == target.is_categorical
-        and isinstance(info["rows_skipped"], int)
+        and info["rows_skipped"] >= 0
         and len(prior) == max(len(classes), 1)
         and all(map(math.isfinite, prior))
-        and all(isinstance(text, str) for text in texts)
+        and all(isinstance(reason, str) for reason in info["skipped_columns"].values())
         and all(column.type_category is not TypeCategory.OTHER for column in (target, *features))
     ):
         raise ValueError
