@@ -32,11 +32,7 @@ class DriftDetector:
     def __init__(self, columns: list[Column], entries: Any, time_zone: str | None) -> None:
         """`entries` is a value of SUMMARY_KEY that covers `columns`."""
         self._columns, self._time_zone = columns, time_zone
-        summaries = (FeatureSummary.parse_entry(entries, column) for column in columns)
-        self._summaries = [
-            _sort_categories(summary) if column.is_categorical else _merge_into_deciles(summary)
-            for column, summary in zip(self._columns, summaries, strict=True)
-        ]
+        self._summaries = [_read_summary(entries, column) for column in columns]
         self._counter: _RowCounter | None = None
         self._row_count, self._lock = 0, threading.Lock()
 
@@ -73,6 +69,14 @@ class DriftDetector:
         return pa.RecordBatch.from_pylist([row | {"row_count": self._row_count} for row in rows], DRIFT_SCHEMA)
 
 
+def _read_summary(entries: Any, column: Column) -> FeatureSummary:
+    summary = FeatureSummary.parse_entry(entries, column)
+    if column.is_categorical:
+        return _sort_categories(summary)
+    is_from_stream = "dropped_bits" in entries[column.name]  # only a stream tree stores finer bins
+    return _merge_into_deciles(summary) if is_from_stream else summary
+
+
 def _sort_categories(summary: FeatureSummary) -> FeatureSummary:
     order = sorted(range(len(summary.keys)), key=summary.keys.__getitem__)
     counts = [summary.counts[index] for index in (*order, -1)]
@@ -80,7 +84,6 @@ def _sort_categories(summary: FeatureSummary) -> FeatureSummary:
 
 
 def _merge_into_deciles(summary: FeatureSummary) -> FeatureSummary:
-    """Only a stream tree stores finer bins."""
     counts = np.array(summary.counts, np.int64)
     starts, _ = merge_bins(counts, [len(counts)], NUMERICAL_BIN_COUNT)
     thresholds = [summary.keys[start - 1] for start in starts[1:]]

@@ -8,11 +8,12 @@ import numpy as np
 
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.errors import TreeError
-from duckdb_tree.runtime.jit import Array, jit_holding_gil
+from duckdb_tree.runtime.jit import Array, jit_holding_gil, jit_inline
 
 SUMMARY_KEY = "feature_summary"  # in info: a map from a feature's name to its `format_entry`
 NUMERICAL_BIN_COUNT = 10
 _MAX_COUNT = 2**53
+_NO_QUANTILE = -1
 
 
 class FeatureSummary(NamedTuple):
@@ -49,31 +50,58 @@ def _get_keys_name(column: Column) -> str:
 
 
 def merge_bins(row_counts: Array, lengths: list[int], max_bin_count: int) -> tuple[Array, Array]:
-    """Merge each feature's adjacent bins whose middle rows are in the same one of `max_bin_count` quantiles.
+    """Merge each feature's adjacent bins into about `max_bin_count` bins with equal row counts, and under twice that.
+
+    A bin that has more than its share of the rows stays alone, and the other rows share the remaining bins. Otherwise
+    one frequent value, such as 0, would leave a single bin for all other values.
 
     int64 `row_counts` concatenates `lengths[i]` bins of each feature. Return int64 arrays: the index in `row_counts` at
     which each merged bin starts, and each feature's number of merged bins.
     """
-    starts, merged_lengths = np.empty(len(row_counts), np.int64), np.array(lengths, np.int64)
-    return starts[: _find_merged_starts(row_counts, max_bin_count, merged_lengths, starts)], merged_lengths
+    is_start = np.zeros(len(row_counts), np.bool_)
+    offsets = np.cumsum([0, *lengths])
+    _mark_merged_starts(row_counts, offsets, max_bin_count, is_start)
+    starts = is_start.nonzero()[0]
+    return starts, np.diff(starts.searchsorted(offsets))
 
 
 @jit_holding_gil
-def _find_merged_starts(row_counts: Array, max_bin_count: int, lengths: Array, starts: Array) -> int:
-    """Replace `lengths` with the merged lengths, and return their sum."""
-    stop = merged_count = 0
-    for feature in range(len(lengths)):
-        start, stop, total = stop, stop + lengths[feature], 0
+def _mark_merged_starts(row_counts: Array, offsets: Array, max_bin_count: int, is_start: Array) -> None:
+    for feature in range(len(offsets) - 1):
+        start = offsets[feature]
+        stop = offsets[feature + 1]
+        shared_row_count, shared_bin_count = _exclude_frequent_bins(row_counts[start:stop], max_bin_count)
+        cumulative_count = 0
+        previous_quantile = _NO_QUANTILE
         for index in range(start, stop):
-            total += row_counts[index]
-        lengths[feature], cumulative, quantile_stop = 0, 0, 0
-        for index in range(start, stop):
-            middle = (2 * cumulative + row_counts[index]) * max_bin_count  # a quantile spans 2 × total
-            if middle >= quantile_stop:
-                quantile = middle // max(2 * total, 1) + 1
-                quantile_stop = max(2 * total, 1) * (quantile + (quantile == max_bin_count))
-                starts[merged_count] = index
-                merged_count += 1
-                lengths[feature] += 1
-            cumulative += row_counts[index]
-    return merged_count
+            row_count = row_counts[index]
+            if row_count * shared_bin_count > shared_row_count:
+                is_start[index] = True
+                previous_quantile = _NO_QUANTILE
+            elif row_count:
+                middle_row = cumulative_count + row_count / 2
+                quantile = int(middle_row * shared_bin_count / shared_row_count)
+                is_start[index] = quantile != previous_quantile
+                previous_quantile = quantile
+                cumulative_count += row_count
+        if start < stop:
+            is_start[start] = True
+
+
+@jit_inline
+def _exclude_frequent_bins(row_counts: Array, max_bin_count: int) -> tuple[int, int]:
+    """Return the rows and the merged bins that remain once each bin with more than its share has its own."""
+    shared_row_count = row_counts.sum()
+    shared_bin_count = max_bin_count
+    while True:
+        remaining_row_count = 0
+        remaining_bin_count = max_bin_count
+        for row_count in row_counts:
+            if row_count * shared_bin_count > shared_row_count:
+                remaining_bin_count -= 1
+            else:
+                remaining_row_count += row_count
+        if remaining_bin_count == shared_bin_count:
+            return shared_row_count, shared_bin_count
+        shared_row_count = remaining_row_count
+        shared_bin_count = remaining_bin_count

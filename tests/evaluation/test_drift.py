@@ -53,14 +53,22 @@ def recount_bins(connection, table, name, entry):
     return [counts.get(index, 0) for index in (*range(len(keys) + 1), -1)]
 
 
-def merge_by_quantile(pairs, quantile_count):
-    """Sum the adjacent (training count, source count) pairs whose middle training rows are in the same quantile."""
-    stops = list(itertools.accumulate(count for count, _ in pairs))
-    quantiles = [
-        min((2 * stop - count) * quantile_count // max(2 * stops[-1], 1), quantile_count - 1)
-        for stop, (count, _) in zip(stops, pairs, strict=True)
-    ]
-    runs = itertools.groupby(zip(quantiles, pairs, strict=True), key=lambda item: item[0])
+def merge_by_quantile(pairs, bin_count):
+    """Sum adjacent (training count, source count) pairs. Frequent ones stay alone, and the others form quantiles."""
+    shared_counts = sorted(count for count, _ in pairs)
+    while shared_counts and shared_counts[-1] * bin_count > sum(shared_counts):
+        shared_counts.pop()
+        bin_count -= 1
+    keys, cumulative_count = [], 0
+    for index, (count, _) in enumerate(pairs):
+        if count == 0:
+            keys.append(keys[-1] if keys else "empty")
+        elif count in shared_counts:
+            keys.append((2 * cumulative_count + count) * bin_count // (2 * sum(shared_counts)))
+            cumulative_count += count
+        else:
+            keys.append(f"frequent {index}")
+    runs = itertools.groupby(zip(keys, pairs, strict=True), key=lambda item: item[0])
     return [tuple(map(sum, zip(*(pair for _, pair in run), strict=True))) for _, run in runs]
 
 
@@ -74,9 +82,9 @@ def assert_drift_matches_recounts(connection, summary):
         training_counts, counts = (recount_bins(connection, table, name, entry) for table in "ts")
         assert [*entry["counts"], entry["missing"]] == training_counts
         pairs = list(zip(training_counts, counts, strict=True))
-        if "thresholds" in entry:
+        if "dropped_bits" in entry:
             pairs[:-1] = merge_by_quantile(pairs[:-1], 10)
-        elif len(entry["categories"]) > 20:
+        elif len(entry.get("categories", ())) > 20:
             pairs[:-2] = merge_by_quantile(
                 [pair for _, pair in sorted(zip(entry["categories"], pairs[:-2], strict=True))], 20
             )
@@ -121,6 +129,25 @@ def test_bins_are_near_deciles_and_detect_a_shift(connection, kind, value):
     assert max(summary["x"]["counts"]) < 0.13 * 20000
     assert len(summary["x"]["thresholds"]) <= (128 if kind == "stream" else 9)
     assert assert_drift_matches_recounts(connection, summary)["x"]["psi"] == pytest.approx(0.41, abs=0.05)
+
+
+@pytest.mark.parametrize("kind", ["tree", "boosted", "stream"])
+@pytest.mark.parametrize(
+    "value",
+    [
+        "if(i < 9200, 0, 1 + i % 100)",
+        "if(i < 9200, 0, -1 - i % 100)",
+        "if(i < 9200, 0, i % 101 - 50)",
+        "if(i < 9200, 0, exp(i / 100 - 92))",
+        "if(i < 9200, i % 2 - 1, 1 + i % 100)",
+    ],
+)
+def test_frequent_value_does_not_hide_a_shift_of_the_others(connection, kind, value):
+    connection.execute(f"""CREATE TABLE t AS SELECT {value} AS x, abs(x) > 20 AS y FROM range(10000) r(i)
+        ORDER BY hash(i); CREATE TABLE s AS SELECT if(x = -1, x, x * 100) AS x FROM t""")
+    summary = train_model(connection, TRAINING_CALLS[kind])
+    assert assert_drift_matches_recounts(connection, summary)["x"]["psi"] > 0.1
+    assert fetch_drift(connection, "t")["x"]["psi"] == 0
 
 
 @pytest.mark.parametrize("rare_value", [0, 2])
