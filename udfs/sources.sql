@@ -1,8 +1,14 @@
 -- Reading a `source` or `model` argument. This file depends on no other, and is loaded first.
 -- DuckDB binds a CTE only if it is referenced, so query_table selects one reader, and a table pays for none.
 
+-- trim removes spaces of any width, but no tabs. It is faster than a regular expression.
+CREATE OR REPLACE TEMP MACRO __tree_trim(__tree_text) AS
+if(contains(__tree_text, chr(9)), regexp_replace(__tree_text, '^[\t\pZ]+|[\t\pZ]+$', '', 'g'), trim(__tree_text));
+
 -- Checks and cleans CSV files, which the caller reads three ways: in the CTEs <prefix>_rows, _texts (all VARCHAR) and
 -- _lines. Text is trimmed, except in verbatim columns. A column that would be misread raises an error if it is selected.
+-- The reader's own checks do not serve. Its strict mode rejects mixed line endings, and without that mode it drops extra
+-- fields and accepts an unclosed quote, even with store_rejects, which union_by_name rules out anyway.
 CREATE OR REPLACE TEMP MACRO __tree_clean_csv(__tree_prefix, __tree_dialect, __tree_verbatim, __tree_types)
 AS TABLE WITH __tree_lines AS (
     SELECT file, row_number() OVER () AS i, regexp_replace(line, '(^|\W) *"([^"]|"")*"', '\1_', 'g') AS fields,
@@ -11,7 +17,8 @@ AS TABLE WITH __tree_lines AS (
 ), __tree_files AS (
     SELECT file, min(i) - 1 - __tree_dialect['skip'] AS line_offset, arg_max(is_in_quotes, i) AS is_unclosed,
         min(i) FILTER (fields ~ '(^|[,;|\t])"') AS first_multiline, arg_min(fields, i) FILTER (fields ~ '\S') AS header,
-        list_max([(len(split(header, d)), d IN max(fields), d) FOR d IN __tree_dialect['delims']]) AS best, best[3] AS delim
+        list_max([(len(split(header, d)), d IN max(fields), d) FOR d IN __tree_dialect['delims']]) AS best, best[3] AS delim,
+        len(split(rtrim(header, ' ' || delim), delim)) AS named_field_count  -- a header may end in delimiters
     FROM __tree_lines GROUP BY file
 ), __tree_bad_lines AS (  -- the reader accepts mixed line endings and lines of spaces only if it accepts these too
     SELECT error(arg_min(format('line {} of ''{}'' has an unclosed quote, or not the {} fields of the header; correct '
@@ -21,16 +28,14 @@ AS TABLE WITH __tree_lines AS (
     WHERE CASE WHEN i >= first_multiline AND (is_in_quotes OR '"' IN fields) THEN is_unclosed
         WHEN strlen(fields) - strlen(replace(fields, delim, '')) <> (best[1] - 1) * strlen(delim)
         THEN trim(fields, ' ' || delim) <> ''
-            AND best[1] NOT BETWEEN len(split(rtrim(fields, delim), delim)) AND len(split(fields, delim)) END
+            AND (len(split(rtrim(fields, delim), delim)) > best[1] OR len(split(fields, delim)) < named_field_count) END
 ), __tree_columns AS (
-    SELECT column_name, arg_max(cell, (cell <> nfc_normalize(trim(cell)), cell)) AS example, CASE
+    SELECT column_name, arg_max(cell, (cell <> nfc_normalize(__tree_trim(cell)), cell)) AS example, CASE
         WHEN column_type <> 'VARCHAR' THEN if(bool_and(bool_and(
             cell ~ '^ *((0?\d|1[0-2])\D(0?\d|1[0-2])\D|\d\d?\D(0?\d|1[0-2])\D([0-2]\d|3[01])\b)'
         )) OVER (PARTITION BY file, column_type), 'ambiguous dates; set read_csv''s dateformat or timestampformat', NULL)
-        WHEN bool_and(cell ~ '^(\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]|[A-Za-z]{3,9} \d\d?, )\d{4}\b')
-        THEN 'dates in an unknown format; set read_csv''s dateformat'
         -- If these were cleaned, the rows that the caller reads for predict would match no category.
-        WHEN sum(frequency * (cell <> trim(cell))::INT) > sum(frequency) / 2 OR bool_or(cell <> nfc_normalize(cell))
+        WHEN sum(frequency * (cell <> __tree_trim(cell))::INT) > sum(frequency) / 2 OR bool_or(cell <> nfc_normalize(cell))
         THEN 'padded values or decomposed accents; apply trim or nfc_normalize to the rows of read_csv'
     END AS reason
     FROM (
@@ -43,7 +48,7 @@ AS TABLE WITH __tree_lines AS (
 SELECT CASE
     WHEN alias(COLUMNS(__tree_row.*)) IN __tree_errors THEN error(__tree_errors[alias(COLUMNS(__tree_row.*))])
     WHEN typeof(COLUMNS(__tree_row.*)) = 'VARCHAR' AND alias(COLUMNS(__tree_row.*)) NOT IN __tree_verbatim
-    THEN cast_to_type(nfc_normalize(trim(COLUMNS(__tree_row.*)::VARCHAR)), COLUMNS(__tree_row.*))
+    THEN cast_to_type(nfc_normalize(__tree_trim(COLUMNS(__tree_row.*)::VARCHAR)), COLUMNS(__tree_row.*))
     ELSE COLUMNS(__tree_row.*)
 END FROM (
     FROM query_table(__tree_prefix || '_rows')  -- spreadsheets save empty rows; with one column, they are values
@@ -77,10 +82,12 @@ __tree_csv AS NOT MATERIALIZED (FROM __tree_read_csv(__tree_path)),
 __tree_json AS NOT MATERIALIZED (FROM read_json(__tree_path, sample_size := -1, union_by_name := true)),
 __tree_parquet AS NOT MATERIALIZED (FROM read_parquet(__tree_path, union_by_name := true))
 FROM query_table(CASE
-    WHEN regexp_matches(__tree_path, '(?i)\.(csv|tsv|txt)(\.gz|\.zst)?(\?|$)') THEN '__tree_csv'
-    WHEN regexp_matches(__tree_path, '(?i)\.(json|jsonl|ndjson)(\.gz|\.zst)?(\?|$)') THEN '__tree_json'
-    WHEN regexp_matches(__tree_path, '(?i)\.(parquet|pq)(\?|$)') THEN '__tree_parquet'
-    WHEN regexp_matches(__tree_path, '(?i)\.(xlsx|avro|arrows?|duckdb)$')
+    WHEN regexp_matches(__tree_path, $csv_path_pattern) THEN '__tree_csv'
+    WHEN regexp_matches(__tree_path, $tsv_path_pattern) THEN '__tree_csv'
+    WHEN regexp_matches(__tree_path, $json_path_pattern) THEN '__tree_json'
+    WHEN regexp_matches(__tree_path, $ndjson_path_pattern) THEN '__tree_json'
+    WHEN regexp_matches(__tree_path, $parquet_path_pattern) THEN '__tree_parquet'
+    WHEN regexp_matches(__tree_path, $other_path_pattern)
     THEN '"' || replace(__tree_path, '"', '""') || '"'
     ELSE __tree_path
 END);

@@ -66,6 +66,12 @@ def canonicalize_label(text: str, column: Column) -> str | None:
     return _run_query(f"SELECT if({is_rounded}, NULL, {value}::VARCHAR) FROM input", value=pa.array([text]))[0].as_py()
 
 
+def match_date_formats(texts: pa.Array, formats: list[str]) -> pa.Array:
+    """Return whether any of the strptime `formats`, which contain no quote, parses each text."""
+    literals = ", ".join(f"'{date_format}'" for date_format in formats)
+    return _run_query(f"SELECT try(try_strptime(value, [{literals}])) IS NOT NULL FROM input", value=texts)
+
+
 @functools.cache
 def get_reserved_keywords() -> frozenset[str]:
     """Return the words that must be quoted as column names."""

@@ -86,6 +86,6 @@ class NumericTextError(TreeError):
         super().__init__(
             f"these text columns hold mostly numbers: {columns}",
             t"cast them with try_cast, read the file with read_csv's nullstr or decimal_separator, "
-            t"or list them in {Argument('categorical')} if they are codes",
+            t"list them in {Argument('categorical')} if they are codes, or in {Argument('exclude')}",
         )
         self.samples = samples

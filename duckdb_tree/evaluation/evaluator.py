@@ -86,6 +86,7 @@ class ProbabilityEvaluator(LeafEvaluator):
                 self._row_count += len(targets.actual)
 
     def compute_result(self) -> pa.RecordBatch:
+        self._target_reader.check_label_overlap()
         cells = self._leaf_weights.ravel().nonzero()[0]
         for start in range(0, len(cells), _MAX_BATCH_ROWS):
             actual, leaves = np.divmod(batch := cells[start : start + _MAX_BATCH_ROWS], self._model.nodes.node_count)

@@ -1,5 +1,6 @@
 """Reads the target and the weight of the rows on which a model is evaluated."""
 
+import functools
 import math
 from typing import Any
 
@@ -12,6 +13,7 @@ from duckdb_tree.data.column_matching import find_column
 from duckdb_tree.data.column_types import Column, TypeCategory
 from duckdb_tree.data.column_views import UHUGEINT, UNSUPPORTED, Chunk, Field, create_column_views
 from duckdb_tree.data.dictionary import CategoryDictionary
+from duckdb_tree.data.label_spellings import normalize_label
 from duckdb_tree.errors import TreeError, format_list
 from duckdb_tree.evaluation.metrics import Targets
 from duckdb_tree.limits import MAX_CLASSES
@@ -63,6 +65,26 @@ class TargetReader:
             indices[index] = self._add_label(labels[index])
         return targets._replace(actual=indices[targets.actual])
 
+    def check_label_overlap(self) -> None:
+        """Call it after the last chunk. Reject several labels of which the model knows none, unless it is a group's."""
+        classes = self._model.classes
+        unseen_labels = sorted(self.labels[len(classes) :])
+        if len(unseen_labels) < 2 or "group_by" in self._model.training_info:
+            return
+        if self._field and (self._class_by_category >= len(classes)).all():
+            reason = f"target {self._field.name!r} has the labels {format_list(unseen_labels)}, but none of the model's"
+            raise TreeError(reason, f"convert it to the model's classes, {format_list(classes)}")
+
+    @functools.cached_property
+    def _class_by_normalized_label(self) -> dict[str, str]:
+        return {normalize_label(label): label for label in self._model.classes}
+
+    def _check_spelling(self, label: str, field: Field) -> None:
+        """Every row of an unseen label counts as an error, so it must not be another spelling of a class."""
+        if (known_label := self._class_by_normalized_label.get(normalize_label(label))) is not None:
+            reason = f"target {field.name!r} has the label {label!r}, which the model spells {known_label!r}"
+            raise TreeError(reason, f"convert it to the model's classes, {format_list(self._model.classes)}")
+
     def _add_label(self, label: str) -> int:
         """Return its index in `labels`."""
         if label not in self._index_by_label:
@@ -104,6 +126,8 @@ class TargetReader:
             if label is None:
                 reason = f"target {field.name!r} has the value {text}, which is not a valid {target.sql_type}"
                 raise TreeError(reason, "filter out or correct those rows")
+            if target.type_category is TypeCategory.TEXT:
+                self._check_spelling(label, field)
             if len(self.labels) == len(self._model.classes) + MAX_CLASSES:
                 reason = f"target {field.name!r} has over {MAX_CLASSES:,} values that were unseen in training"
                 raise TreeError(reason, f"pass a column of the model's classes, {format_list(self._model.classes)}")

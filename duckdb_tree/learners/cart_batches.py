@@ -67,6 +67,9 @@ def plan_batches(
     has_many_values = category_counts.max() > HIGH_CARDINALITY or class_count > column_checks.MAX_UNIQUE_CLASS_ROWS
     if options.algorithm != "auto" or options.requests_lookahead or has_own_search or has_many_values:
         return []
+    for column, category_count in zip(roles.features, category_counts, strict=False):
+        if category_count >= column_checks.MIN_IDENTIFIER_COUNT and column_checks.has_identifier_name(column):
+            return []  # some groups may skip it
     is_small = (row_counts > 0) & (row_counts * (len(roles.features) + class_count + 2) <= MAX_SMALL_CELLS)
     max_cells = min(_MAX_BATCH_CELLS, context.allocator.limit / (_BYTES_PER_CELL * context.thread_count))
     max_rows = max_cells / (len(roles.columns) + class_count)

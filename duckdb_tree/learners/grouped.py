@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from duckdb_tree.data.casts import canonicalize_label, format_values
-from duckdb_tree.data.column_matching import find_column_indices, fold_case
+from duckdb_tree.data.column_matching import find_column_indices
 from duckdb_tree.data.column_roles import assign_column_roles
-from duckdb_tree.data.column_types import Column, NumericTextError, TypeCategory
+from duckdb_tree.data.column_types import Column, TypeCategory
 from duckdb_tree.data.column_views import Chunk
 from duckdb_tree.data.grouped_rows import GroupedRowStore
 from duckdb_tree.errors import Argument, TreeError, suggest_name
@@ -24,11 +24,13 @@ from duckdb_tree.options import Options
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.training.binning.column_checks import (
     check_class_count,
+    check_count_target,
     check_regression_target,
     check_row_count,
-    find_numeric_text_sample,
+    may_be_quantity,
 )
 from duckdb_tree.training.binning.partitioned_store import PartitionedColumnStore
+from duckdb_tree.training.binning.text_checks import check_text_columns
 from duckdb_tree.training.dataset import BinnedDataset, bin_rows
 from duckdb_tree.training.objective.target import Target
 from duckdb_tree.training.objective.weights import compute_class_factors
@@ -159,6 +161,10 @@ class GroupedSource:
             classes = format_values(self._store.get_categories(target_index), target)
             compute_class_factors(options.class_weight, Target(target, sorted(classes)), np.ones(len(classes)))
             self._canonical_labels = {label: canonicalize_label(label, target) for label in options.class_weight}
+        if may_be_quantity(target, options):
+            _, labels = sort_keys(self._store.get_categories(target_index), target)
+            check_count_target(target, labels, self.class_counts, options)
+            return replace(options, task="classification")
         if target.is_categorical or options.task:
             return options
         distinct_values: set[float] = set()
@@ -171,18 +177,15 @@ class GroupedSource:
         return replace(options, task="regression")
 
     def _check_text_columns(self) -> Options:
-        """Reject numbers that are stored as text. Return options that declare the other text as categorical."""
-        options, samples, names = self._options, {}, []
-        declared_names = set(map(fold_case, options.categorical))
-        for index, column in enumerate(self.roles.columns):
-            is_declared = fold_case(column.name) in declared_names or (column is self.target and options.task)
-            if column.sql_type == "VARCHAR" and not is_declared:
-                names.append(column.name)
-                if sample := find_numeric_text_sample(self._store.get_categories(index)):
-                    samples[column.name] = sample
-        if samples:
-            raise NumericTextError(samples)
-        return replace(options, categorical=(*options.categorical, *names))
+        """Reject ambiguous text. Return options that declare the other text as categorical."""
+        values_by_column = {
+            column: self._store.get_categories(index)
+            for index, column in enumerate(self.roles.columns)
+            if column.type_category is TypeCategory.TEXT
+        }
+        check_text_columns(values_by_column, self.target, self._options)
+        names = [column.name for column in values_by_column]
+        return replace(self._options, categorical=(*self._options.categorical, *names))
 
     def _select_class_weights(self, options: Options, rows: PartitionedColumnStore) -> Options:
         """Drop the labels that the group has no rows of."""

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 import duckdb
 
 from duckdb_tree.data.column_types import NumericTextError
+from duckdb_tree.data.text_dates import DateTextError
 from duckdb_tree.errors import Argument, TreeError, format_error
 from duckdb_tree.interfaces.sql.udf_errors import unwrap_udf_errors
 
 _NUMERIC_TEXT_HINT = (
-    "correct them, pass --nullstr, --decimal-separator or --thousands, or list them in --categorical if they are codes"
+    "correct them, pass --nullstr, --decimal-separator or --thousands, "
+    "list them in --categorical if they are codes, or in --exclude"
 )
 # DuckDB's CSV errors are a page long, and their advice needs SQL.
 _CSV_ERROR_REPLACEMENTS = {
@@ -45,12 +47,24 @@ def translate_errors() -> Iterator[None]:
     except TreeError as error:
         if isinstance(error, NumericTextError):
             error.hint = _NUMERIC_TEXT_HINT
+        elif isinstance(error, DateTextError):
+            error.hint = _format_date_hint(error)
         raise CommandError(error.format_message(_format_flag_argument)) from None
     except duckdb.Error as error:
         message = format_error(error)
         for pattern, replacement in _CSV_ERROR_REPLACEMENTS.items():
             message = re.sub(pattern, replacement, message, count=1)
         raise CommandError(message) from None
+
+
+def _format_date_hint(error: DateTextError) -> str:
+    dates = next(iter(error.dates_by_name.values()))
+    flag = "--dateformat" if dates.sql_type == "DATE" else "--timestampformat"
+    flags = " or ".join(f"{flag} {formats[0]!r}" for formats in dates.alternatives)
+    if not dates.is_complete:
+        flags += ", and --nullstr for any other text"
+    casts = " or ".join(dates.format_casts(next(iter(error.dates_by_name))))
+    return f"for CSV pass {flags}; otherwise convert them, as with {casts}, or list them in --exclude or --categorical"
 
 
 def _format_flag_argument(argument: Argument) -> str:

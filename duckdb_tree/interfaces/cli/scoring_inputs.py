@@ -61,7 +61,7 @@ def _load_model(connection: duckdb.DuckDBPyConnection, path: str) -> Model:
 
 def _choose_training_type(column: Column, trained: Column, categories: Sequence[str]) -> str | None:
     """In a few rows, a column can be sniffed as another type than in training, such as codes that are all digits."""
-    if any(text != unicodedata.normalize("NFC", text.strip(" ")) for text in categories):
+    if any(text != unicodedata.normalize("NFC", text.strip()) for text in categories):
         return None  # the model was trained on a table, whose text is not cleaned
     if trained.type_category is column.type_category and not trained.has_time_zone:
         return column.sql_type

@@ -9,6 +9,7 @@ import duckdb
 from duckdb.func import FunctionNullHandling, PythonUDFType
 
 from duckdb_tree.interfaces.sql import sigint
+from duckdb_tree.interfaces.sql.file_formats import format_path_pattern
 from duckdb_tree.interfaces.sql.jobs import QueryScopeSource
 from duckdb_tree.interfaces.sql.result_types import format_sql_type
 from duckdb_tree.interfaces.sql.udfs import UDFS
@@ -68,6 +69,7 @@ def _load_macro_script() -> str:
     file_names = {file.name for file in directory.iterdir() if file.name.endswith(".sql")}
     ordered_names = _SHARED_MACRO_FILES + sorted(file_names.difference(_SHARED_MACRO_FILES))
     script = "\n".join((directory / name).read_text("utf-8") for name in ordered_names)
+    script = re.sub(r"\$(\w+)_path_pattern", lambda match: f"'{format_path_pattern(match[1])}'", script)
     return re.sub(r"\$(\w+)_(parameters|options)", _expand_placeholder, script)
 
 

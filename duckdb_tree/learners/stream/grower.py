@@ -11,7 +11,7 @@ import numpy as np
 from duckdb_tree.learners.stream import drift, naive_bayes
 from duckdb_tree.learners.stream.bounds import should_split
 from duckdb_tree.learners.stream.histograms import accumulate_row, reset_leaf_statistics
-from duckdb_tree.learners.stream.parameters import StreamParameters
+from duckdb_tree.learners.stream.parameters import MAX_STREAM_CATEGORIES, StreamParameters
 from duckdb_tree.learners.stream.routing import goes_right, group_by_leaf, route_rows
 from duckdb_tree.learners.stream.split_search import LeafScratch, rank_features
 from duckdb_tree.learners.stream.state import (
@@ -101,6 +101,9 @@ class StreamTreeGrower:
                 lows, highs = np.minimum.accumulate(np.r_[low, values]), np.maximum.accumulate(np.r_[high, values])
                 is_unique = (highs - lows)[1:] >= position + np.arange(len(values))  # false for a missing value
                 is_unique &= (values != lows[:-1]) & (values != highs[:-1])
+                is_unique &= values == np.floor(values)
+                if column.is_categorical:  # categories beyond the limit share an index, so they prove nothing
+                    is_unique |= values == MAX_STREAM_CATEGORIES
                 self.state.excluded_until_row[feature] = position + is_unique.argmin()
                 if is_unique.all():
                     ranges[column.name] = float(lows[-1]), float(highs[-1])

@@ -6,9 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 
-from duckdb_tree.data.column_matching import fold_case, match_columns
+from duckdb_tree.data.column_matching import match_columns
 from duckdb_tree.data.column_roles import assign_column_roles
-from duckdb_tree.data.column_types import Column, NumericTextError
+from duckdb_tree.data.column_types import Column
 from duckdb_tree.data.column_views import Chunk
 from duckdb_tree.errors import Argument, TreeError
 from duckdb_tree.learners.stream.feature_summary import StreamSummary
@@ -21,7 +21,7 @@ from duckdb_tree.learners.stream.state import StreamMetadata, StreamTreeState, c
 from duckdb_tree.model.model import Model
 from duckdb_tree.options import Options
 from duckdb_tree.runtime.context import ExecutionContext
-from duckdb_tree.training.binning import column_checks
+from duckdb_tree.training.binning import column_checks, text_checks
 
 _BLOCK_VALUE_COUNT = 2**20  # large enough that a leaf receives many rows while its histograms are in the cache
 
@@ -38,6 +38,7 @@ class StreamTreeLearner:
         self._initial_options: Options | None = None  # None when resuming
         self._time_zone: str | None = None
         self._initial_row_count = metadata.row_count
+        self._initial_classes = metadata.labels[-1].copy()
         self._reader: RowReader | None = None
         column_count = len(self._source_columns)
         self._block, self._back_block = np.empty((2, _BLOCK_VALUE_COUNT // column_count, column_count))
@@ -102,7 +103,15 @@ class StreamTreeLearner:
             self._metadata.options.setdefault("smoothing", DEFAULT_SMOOTHING)  # see `_load_metadata`
         if self._initial_options:
             _validate_first_batch(self._metadata, self._initial_options)
-        return build_stream_model(self._metadata, self._grower.state, self._summary.format_info(self._metadata.labels))
+        else:
+            text_checks.check_new_label_spellings(
+                self._metadata.target, self._initial_classes, self._metadata.labels[-1]
+            )
+        model = build_stream_model(self._metadata, self._grower.state, self._summary.format_info(self._metadata.labels))
+        if self._initial_options:
+            class_counts = model.count_training_classes().tolist()
+            column_checks.check_count_target(model.target, model.classes, class_counts, self._initial_options)
+        return model
 
     def _flush_block(self, reader: RowReader, in_background: bool) -> None:
         self._summary.add_rows(self._block[: self._block_row_count])
@@ -126,12 +135,7 @@ def _validate_first_batch(metadata: StreamMetadata, options: Options) -> None:
         raise TreeError(reason or "the source has no rows", "pass at least one row with a target")
     column_checks.check_class_count(target, class_count, options)
     column_checks.check_classes_repeat(target, class_count, metadata.row_count)
-    declared_names = {fold_case(name) for name in (*options.categorical, *([target.name] if options.task else []))}
-    samples = {
-        column.name: sample
-        for column, labels in zip(metadata.columns, metadata.labels, strict=True)
-        if column.sql_type == "VARCHAR" and fold_case(column.name) not in declared_names
-        if (sample := column_checks.find_numeric_text_sample(pa.array(labels, pa.string())))
+    labels_by_column = {
+        column: pa.array(labels, pa.string()) for column, labels in zip(metadata.columns, metadata.labels, strict=True)
     }
-    if samples:
-        raise NumericTextError(samples)
+    text_checks.check_text_columns(labels_by_column, target, options)

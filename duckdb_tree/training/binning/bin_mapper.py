@@ -4,10 +4,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 
-from duckdb_tree.data.column_matching import fold_case
 from duckdb_tree.data.column_roles import ColumnRoles
-from duckdb_tree.data.column_types import NumericTextError
 from duckdb_tree.limits import MAX_BINS
 from duckdb_tree.options import Options
 from duckdb_tree.runtime.context import ExecutionContext
@@ -17,6 +16,7 @@ from duckdb_tree.training.binning.categorical import fit_categorical_bins
 from duckdb_tree.training.binning.feature_binning import FeatureBinning
 from duckdb_tree.training.binning.numerical import fit_numerical_bins, fit_short_columns
 from duckdb_tree.training.binning.partitioned_store import PartitionedColumnStore, StatisticsSource
+from duckdb_tree.training.binning.text_checks import check_text_columns
 
 MAX_AUTO_PRESORTED_VALUES = 3_000_000  # rows times features, above which algorithm 'auto' uses bins only
 _MAX_SHORT_CELLS = 1 << 17  # rows times features, up to which one thread bins them all in one step
@@ -42,54 +42,23 @@ class BinMapper:
     ) -> BinMapper:
         """With `presorts_all`, every numerical feature is presorted, and gets no bins and no check."""
         column_checks.check_row_count(source.row_count, source.skipped_row_count, roles)
-        columns, statistics, target = roles.columns, source.get_column_statistics(), roles.target
-        row_count, declared_names = source.row_count, set(map(fold_case, options.categorical))
-        short_binnings = {} if presorts_all else _fit_short_columns(source, roles, statistics, options.max_bins)
-        skip_reasons: dict[int, str] = {}
-        numeric_text_samples: dict[int, str] = {}
-
-        def fit_column(index: int, max_categories: int | None) -> FeatureBinning | None:
-            column = columns[index]
-            if not column.is_categorical and presorts_all:
-                counts = {
-                    "has_nan": statistics[index]["nan_count"] > 0,
-                    "missing_count": statistics[index]["missing_count"],
-                }
-                return FeatureBinning(column=column, row_counts=np.empty(0, np.int64), is_presorted=True, **counts)
-            if not column.is_categorical:
-                sample_values, may_skip = partial(source.sample_values, index), options.features is None
-                if may_skip and column_checks.is_row_number(column, statistics[index], row_count, sample_values):
-                    skip_reasons[index] = column_checks.ROW_NUMBER_REASON
-                    return None
-                if index in short_binnings:
-                    return short_binnings[index]
-                count_values = partial(source.count_values, index)
-                return fit_numerical_bins(column, statistics[index], row_count, options.max_bins, count_values)
-            values, row_counts = source.count_categories(index)
-            is_declared = fold_case(column.name) in declared_names or (column is target and options.task)
-            may_be_numeric = column.sql_type == "VARCHAR" and not is_declared
-            if may_be_numeric and (sample := column_checks.find_numeric_text_sample(values)):
-                numeric_text_samples[index] = sample
-            elif column is target:
-                column_checks.check_classes_repeat(column, len(values), row_count)
-                column_checks.check_class_count(column, len(values), options)
-            binning = fit_categorical_bins(column, statistics[index], values, row_counts, max_categories)
-            if binning.has_infrequent and binning.bin_count == 1:
-                skip_reasons[index] = column_checks.IDENTIFIER_REASON
-                return None
-            return binning
-
-        def key_by_name(texts: dict[int, str]) -> dict[str, str]:
-            return {columns[index].name: texts[index] for index in sorted(texts)}  # threads finish in any order
-
-        class_binning = fit_column(roles.target_index, None) if target and target.is_categorical else None
-        class_count, features = class_binning.bin_count if class_binning else 1, range(len(roles.features))
+        fitter = _ColumnFitter(source, roles, options, presorts_all)
+        class_binning = fitter.fit_classes() if roles.target and roles.target.is_categorical else None
+        class_count = class_binning.bin_count if class_binning else 1
         max_categories = min(MAX_BINS - 1, _MAX_FEATURE_HISTOGRAM_SIZE // class_count)
-        results = context.parallel_map(lambda i: fit_column(i, max_categories), features, row_count * len(features))
-        if numeric_text_samples:
-            raise NumericTextError(key_by_name(numeric_text_samples))
-        binnings = {index: binning for index, binning in enumerate(results) if binning}
-        return cls(roles, binnings, class_binning, roles.skipped_columns | key_by_name(skip_reasons))
+        features = range(len(roles.features))
+        fit_feature = partial(fitter.fit_feature, max_categories=max_categories)
+        results = context.parallel_map(fit_feature, features, source.row_count * len(features))
+
+        categories = {fitter.columns[index]: fitter.categories[index] for index in sorted(fitter.categories)}
+        check_text_columns(categories, roles.target, options)
+        if class_binning:
+            _check_classes(class_binning, source.row_count, options)
+        binnings = {index: result for index, result in enumerate(results) if isinstance(result, FeatureBinning)}
+        skipped = {
+            roles.features[index].name: result for index, result in enumerate(results) if isinstance(result, str)
+        }
+        return cls(roles, binnings, class_binning, roles.skipped_columns | skipped)
 
     def select_presorted_features(self, row_count: int, algorithm: str) -> BinMapper:
         """Return a mapper that marks the features whose bins would hide thresholds that `algorithm` searches."""
@@ -120,6 +89,72 @@ class BinMapper:
 
         context.parallel_map(transform_column, range(len(binnings)), bins.size)
         return bins[:-1], presorted_values, bins[-1]
+
+
+class _ColumnFitter:
+    """Fits the bins of one column at a time, from any thread."""
+
+    def __init__(self, source: StatisticsSource, roles: ColumnRoles, options: Options, presorts_all: bool) -> None:
+        self.columns = roles.columns
+        self.categories: dict[int, pa.Array] = {}  # the distinct values of each fitted column, by its index
+        self._source = source
+        self._target_index = roles.target_index
+        self._max_bins = options.max_bins
+        self._may_skip_identifiers = options.features is None
+        self._presorts_all = presorts_all
+        self._statistics = source.get_column_statistics()
+        self._short_binnings = (
+            {} if presorts_all else _fit_short_columns(source, roles, self._statistics, options.max_bins)
+        )
+
+    def fit_classes(self) -> FeatureBinning:
+        index = self._target_index
+        values, row_counts = self._source.count_categories(index)
+        self.categories[index] = values.filter(row_counts > 0)
+        return fit_categorical_bins(self.columns[index], self._statistics[index], values, row_counts, None)
+
+    def fit_feature(self, index: int, max_categories: int) -> FeatureBinning | str:
+        """Return the feature's binning, or the reason to skip it."""
+        if self.columns[index].is_categorical:
+            return self._fit_categorical_feature(index, max_categories)
+        return self._fit_numerical_feature(index)
+
+    def _fit_categorical_feature(self, index: int, max_categories: int) -> FeatureBinning | str:
+        column = self.columns[index]
+        values, row_counts = self._source.count_categories(index)
+        if self._may_skip_identifiers and column_checks.is_categorical_identifier(column, row_counts):
+            return column_checks.IDENTIFIER_REASON
+        self.categories[index] = values
+        binning = fit_categorical_bins(column, self._statistics[index], values, row_counts, max_categories)
+        if binning.has_infrequent and binning.bin_count == 1:
+            return column_checks.IDENTIFIER_REASON
+        return binning
+
+    def _fit_numerical_feature(self, index: int) -> FeatureBinning | str:
+        column = self.columns[index]
+        statistics = self._statistics[index]
+        if self._presorts_all:
+            return FeatureBinning(
+                column=column,
+                has_nan=statistics["nan_count"] > 0,
+                row_counts=np.empty(0, np.int64),
+                missing_count=statistics["missing_count"],
+                is_presorted=True,
+            )
+        row_count = self._source.row_count
+        sample_values = partial(self._source.sample_values, index)
+        if self._may_skip_identifiers and column_checks.is_row_number(column, statistics, row_count, sample_values):
+            return column_checks.ROW_NUMBER_REASON
+        if index in self._short_binnings:
+            return self._short_binnings[index]
+        count_values = partial(self._source.count_values, index)
+        return fit_numerical_bins(column, statistics, row_count, self._max_bins, count_values)
+
+
+def _check_classes(binning: FeatureBinning, row_count: int, options: Options) -> None:
+    column_checks.check_classes_repeat(binning.column, len(binning.categories), row_count)
+    column_checks.check_class_count(binning.column, len(binning.categories), options)
+    column_checks.check_count_target(binning.column, binning.categories, binning.row_counts.tolist(), options)
 
 
 def _fit_short_columns(

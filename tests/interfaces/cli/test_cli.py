@@ -144,6 +144,9 @@ def test_train_supports_forests_weights_and_regression(run_command):
         ("Customers,,,,\n,,,,\n" + CSV_TEXT + ",,,,\n\n", []),
         (format_csv(date_format="%m/%d/%Y"), []),
         (format_csv(date_format="%d %b %Y"), []),
+        (format_csv(date_format="%B %d %Y"), []),
+        (CSV_TEXT.replace("status\n", "status,\n"), []),
+        (CSV_TEXT + "NA,NA , ?,\t?,\u00a0NA\n", ["--nullstr", "NA", "--nullstr", "?"]),
         (format_csv(date_format="%d.%m.%y"), ["--dateformat", "%d.%m.%y"]),
         (format_csv(";", decimal_separator=","), ["--decimal-separator", ","]),
         (CSV_TEXT + "NA,NA,,?,NA\n", ["--nullstr", "NA", "--nullstr", "?"]),
@@ -157,6 +160,9 @@ def test_train_supports_forests_weights_and_regression(run_command):
         "title",
         "month first",
         "month names",
+        "long month names",
+        "delimiter after the header",
+        "padded nulls",
         "short years",
         "commas",
         "nulls",
@@ -171,6 +177,26 @@ def test_results_are_independent_of_the_csv_dialect(run_command, text, flags):
     assert run_command(*TRAIN, *flags) == expected
     output_lines = run_command(*PREDICT, *flags).splitlines()
     assert [line.rpartition(",")[2] for line in output_lines[1:]] == [row[4] for row in ROWS]
+
+
+def test_compact_timestamps_are_read_as_timestamps(run_command):
+    expected = run_command(*TRAIN, "-o", "model.parquet")
+    Path("data.csv").write_text(format_csv(date_format="%Y%m%dT000000"))
+    assert len(run_command(*TRAIN, "-o", "model.parquet").splitlines()) == len(expected.splitlines())
+    assert duckdb.sql("SELECT info->>'$.features[2].type' FROM 'model.parquet'").fetchall()[0] == ("TIMESTAMP",)
+    assert json.loads(run_command("evaluate", *PREDICT[1:]))["accuracy"] == 1
+
+
+def test_ambiguous_text_dates_need_a_format(run_command):
+    Path("data.csv").write_text(format_csv(date_format="%d/%m/%Y %H:%M", rows=ROWS[28:40]))
+    message = run_command(*TRAIN, expect_error=True)
+    assert "--timestampformat '%d/%m/%Y %H:%M' or --timestampformat '%m/%d/%Y %H:%M'" in message
+    assert "joined" in run_command(*TRAIN, "--features", "joined", "--timestampformat", "%d/%m/%Y %H:%M")
+
+
+def test_identifier_with_some_leading_zeros_is_skipped(run_command):
+    Path("data.csv").write_text("id,x,y\n" + "".join(f"{i:02},{i % 7},{'ab'[i > 99]}\n" for i in range(200)))
+    assert "it only identifies rows" in run_command("train", "data.csv", "y")
 
 
 def test_no_header_flag_keeps_the_first_row(run_command):

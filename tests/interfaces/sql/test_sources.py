@@ -39,8 +39,9 @@ def test_types_are_detected_from_all_rows(connection):
         CSV_TEXT.replace("\n", "\r\n", 9),
         CSV_TEXT.replace(",a\n", '," a "\n', 2).replace(",u,", ",u ,", 1),
         CSV_TEXT.replace("\n5,", "\n,,\n\n5,"),
+        CSV_TEXT.replace(",a\n", ",a\t\n", 2).replace(",u,", ",\tu\u00a0,", 1),
     ],
-    ids=["line of spaces", "mixed line endings", "padded labels", "empty rows"],
+    ids=["line of spaces", "mixed line endings", "padded labels", "empty rows", "tabs"],
 )
 def test_edited_file_gives_the_model_of_the_clean_file(connection, text):
     write_csv(text)
@@ -58,7 +59,7 @@ def test_edited_file_gives_the_model_of_the_clean_file(connection, text):
         (CSV_TEXT.replace(",", ", "), "padded values"),
         ("Report\n" + CSV_TEXT, "skip"),
         ("day,y\n01/02/2024,a\n03/04/2024,b\n", "ambiguous dates"),
-        ("day,y\n1 Jan 2024,a\n3 Apr 2024,b\n", "dates in an unknown format"),
+        ("day,y\n1 Jan 2024,a\n3 Apr 2024,b\n", r"""strptime\(day, \['%d %b %Y'"""),
     ],
     ids=["short row", "late long row", "quote", "spaces", "title", "ambiguous dates", "month names"],
 )
@@ -72,3 +73,15 @@ def test_quoted_line_breaks_and_excluded_columns_are_accepted(connection):
     write_csv("x,day,note,y\n" + '1,01/02/2024,"p,\nq\n""r""",a\n2,03/04/2024,"s,t",b\n' * 5)
     query = "SELECT max(row_count) FROM train_tree('rows.csv', 'y', exclude := ['day'])"
     assert connection.execute(query).fetchone() == (10,)
+
+
+@pytest.mark.parametrize("ending", [",", ",,", ", "])
+def test_header_may_end_in_delimiters(connection, ending):
+    query = "SELECT condition, row_count FROM train_tree('rows.csv', 'y')"
+    write_csv(CSV_TEXT)
+    expected = connection.execute(query).fetchall()
+    write_csv(CSV_TEXT.replace("y\n", f"y{ending}\n"))
+    assert connection.execute(query).fetchall() == expected
+    write_csv(CSV_TEXT.replace("y\n", f"y{ending}\n") + "1,u\n")
+    with pytest.raises(duckdb.Error, match="line 42"):
+        connection.execute(query).fetchall()
