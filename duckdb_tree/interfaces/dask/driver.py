@@ -1,7 +1,6 @@
 """From a Parquet glob to a node table, with the same learners and stages as on one machine."""
 
 import contextlib
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -14,10 +13,11 @@ from distributed import Client
 from duckdb_tree.data.column_roles import ColumnRoles, assign_column_roles
 from duckdb_tree.errors import Argument, TreeError, suggest_name
 from duckdb_tree.interfaces.dask.parquet_files import partition_files
+from duckdb_tree.interfaces.dask.pause_monitor import PauseMonitor
 from duckdb_tree.interfaces.dask.remote import RemoteSampler, RemoteSplitter, RemoteStatisticsSource
 from duckdb_tree.interfaces.dask.secret import Secret
 from duckdb_tree.interfaces.dask.shard import Shard, ShardSpec
-from duckdb_tree.interfaces.dask.worker_group import WorkerGroup, check_worker_versions, wait_for_workers
+from duckdb_tree.interfaces.dask.worker_group import WorkerGroup, check_worker_versions, is_done, wait_for_workers
 from duckdb_tree.learners.base import DistributedLearner
 from duckdb_tree.learners.cart import reject_local_tree_options
 from duckdb_tree.learners.registry import LearnerSpec
@@ -25,6 +25,7 @@ from duckdb_tree.model.model import Model
 from duckdb_tree.model.node_table.writer import write_node_table
 from duckdb_tree.options import Options
 from duckdb_tree.runtime.context import ExecutionContext
+from duckdb_tree.runtime.cpus import get_cpu_count
 from duckdb_tree.training.binning.bin_mapper import MAX_AUTO_PRESORTED_VALUES, BinMapper
 from duckdb_tree.training.dataset import DatasetMetadata, fit_metadata
 
@@ -44,6 +45,9 @@ def train_on_cluster(
     thread_counts = wait_for_workers(client)
     check_worker_versions(client, list(thread_counts))
     listing = client.submit(partition_files, pattern, list(thread_counts.values()), secret, pure=False)
+    pause_monitor = PauseMonitor(client)
+    while not is_done(listing):
+        pause_monitor.check_workers(thread_counts)
     schema, file_ranges = listing.result()
     listing.release()  # the traceback of a lost worker's timeout would keep it alive
     roles = assign_column_roles(schema.columns, target, learner.options)
@@ -52,7 +56,7 @@ def train_on_cluster(
     shard_specs = (ShardSpec(ranges, schema, target, learner, secret) for ranges in file_ranges)
     with (
         contextlib.closing(WorkerGroup(client, dict(zip(thread_counts, shard_specs, strict=True)))) as workers,
-        contextlib.closing(ExecutionContext(os.cpu_count() or 1)) as context,
+        contextlib.closing(ExecutionContext(get_cpu_count())) as context,
     ):
         metadata = _bin_shards(workers, roles, learner.options)
         learner = _resolve_lookahead(learner, metadata, str(arguments.get("algorithm")).lower() == "lookahead")

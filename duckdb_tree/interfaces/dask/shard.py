@@ -48,9 +48,6 @@ class Shard:
         self._spec, self._command_count, self._lock = spec, 0, threading.Lock()
         self._last_result: Any = None
 
-    def __reduce__(self) -> tuple[type, tuple[ShardSpec]]:
-        return Shard, (self._spec,)
-
     def handle_request(self, first_command: int, commands: Sequence[ShardCall], query: ShardCall | None) -> Any:
         """Run the commands that are new, then return the query's result or, without a query, the last command's."""
         with self._lock:

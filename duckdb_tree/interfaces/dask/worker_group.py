@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
-from distributed import Client, Future
+from distributed import Actor, Client, Future, get_worker
 
 import duckdb_tree
 from duckdb_tree.errors import TreeError
+from duckdb_tree.interfaces.dask.pause_monitor import MEMORY_HINT, PauseMonitor
 from duckdb_tree.interfaces.dask.shard import Shard, ShardCall, ShardSpec, StaleShardError
 
 WORKER_TIMEOUT_SECONDS = 30
@@ -31,6 +32,15 @@ def wait_for_workers(client: Client) -> dict[str, int]:
             raise TreeError("the cluster has no workers", "start some with `dask worker`")
         time.sleep(0.1)
     return thread_counts
+
+
+def is_done(future: Future) -> bool:
+    """Wait for `future` for up to LIVENESS_POLL_SECONDS, and return whether it has a result or an error."""
+    try:
+        future.exception(LIVENESS_POLL_SECONDS)
+    except TimeoutError:
+        return False
+    return True
 
 
 def check_worker_versions(client: Client, addresses: list[str]) -> None:
@@ -65,7 +75,7 @@ class WorkerGroup:
 
     def __init__(self, client: Client, spec_by_address: dict[str, ShardSpec]) -> None:
         self._client, self._specs, self._addresses = client, list(spec_by_address.values()), list(spec_by_address)
-        self._shards = [self._submit_task(address, Shard, spec) for address, spec in spec_by_address.items()]
+        self._shards = [self._create_shard(address, spec) for address, spec in spec_by_address.items()]
         self._command_log: list[ShardCall] = []
         self._sent_count = self._restart_count = 0
         self._lock = threading.Lock()
@@ -106,13 +116,25 @@ class WorkerGroup:
                 future.release()
 
     def _wait_for_result(self, future: Future, addresses: list[str]) -> Any:
+        pause_monitor = PauseMonitor(self._client)
         while True:
             try:
                 return future.result(LIVENESS_POLL_SECONDS)
             except TimeoutError:
-                self._restart_lost_shards()
-                if addresses != self._addresses:
-                    raise StaleShardError from None
+                self._raise_if_shard_is_lost(addresses)
+                pause_monitor.check_workers(addresses)
+            except Exception:  # Dask fails the tasks of a lost actor
+                self._raise_if_shard_is_lost(addresses)
+                raise
+
+    def _raise_if_shard_is_lost(self, addresses: list[str]) -> None:
+        self._restart_lost_shards()
+        if addresses != self._addresses:
+            raise StaleShardError from None
+
+    def _create_shard(self, address: str, spec: ShardSpec) -> Future:
+        """A shard is an actor, because Dask evicts any other result when its worker is short of memory."""
+        return self._client.submit(Shard, spec, workers=[address], pure=False, actor=True)
 
     def _submit_request(self, request: _Request, merge: _Merge, addresses: list[str]) -> Future:
         placements = zip(addresses, self._shards, strict=True)
@@ -134,11 +156,11 @@ class WorkerGroup:
             for index in [index for index, address in enumerate(self._addresses) if address not in live_addresses]:
                 self._restart_count += 1
                 if self._restart_count > _MAX_EXTRA_RESTARTS + len(self._addresses):
-                    hint = "see their logs, and give them more memory or add workers"
-                    raise TreeError(f"workers have failed {self._restart_count} times", hint)
+                    reason = f"workers have failed {self._restart_count} times, and their logs say if memory ran out"
+                    raise TreeError(reason, MEMORY_HINT)
                 self._addresses[index] = min(live_addresses, key=self._addresses.count)
                 check_worker_versions(self._client, [self._addresses[index]])  # it may have joined since the start
-                self._shards[index] = self._submit_task(self._addresses[index], Shard, self._specs[index])
+                self._shards[index] = self._create_shard(self._addresses[index], self._specs[index])
 
 
 class _Request:
@@ -147,5 +169,6 @@ class _Request:
     def __init__(self, first_command: int, commands: Sequence[ShardCall], query: ShardCall | None) -> None:
         self._arguments = first_command, commands, query
 
-    def run_on_shard(self, shard: Shard) -> Any:
+    def run_on_shard(self, actor: Actor) -> Any:
+        shard = get_worker().state.actors[actor.key]  # the task runs on the actor's own worker
         return shard.handle_request(*self._arguments)

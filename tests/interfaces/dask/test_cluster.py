@@ -7,16 +7,18 @@ import socket
 import time
 
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, wait
 
 import duckdb_tree
 from duckdb_tree import cluster
 from duckdb_tree.errors import TreeError
 from duckdb_tree.interfaces.cli.main import main
-from duckdb_tree.interfaces.dask import parquet_files
+from duckdb_tree.interfaces.dask import parquet_files, pause_monitor
 from duckdb_tree.interfaces.dask.remote import RemoteSampler, RemoteSplitter
+from duckdb_tree.interfaces.dask.shard import StaleShardError
 from duckdb_tree.interfaces.dask.worker_group import WorkerGroup
 from duckdb_tree.learners.lookahead import planner
+from tests.interfaces.flight.clients import wait_until
 from tests.support.sql import fetch_rows
 from tests.support.tables import create_mixed_table
 
@@ -231,3 +233,53 @@ def test_lookahead_matches_local_training(connection, client, tmp_path, monkeypa
 def test_lookahead_is_refused_where_one_machine_is_exact(client, parquet_glob):
     with pytest.raises(TreeError, match=r"lookahead.*exact thresholds"):
         cluster.train_tree(client, parquet_glob, "y", algorithm="lookahead", max_depth=3)
+
+
+def set_memory_fraction(fraction, dask_worker):
+    """Make the worker's memory monitor read this fraction of its limit or, with None, the real usage."""
+    vars(dask_worker.monitor).pop("get_process_memory", None)
+    if fraction:
+        dask_worker.monitor.get_process_memory = lambda: int(fraction * dask_worker.memory_manager.memory_limit)
+
+
+def test_workers_above_the_spill_threshold_keep_their_shards(connection, client, parquet_glob, monkeypatch, request):
+    find_splits = RemoteSplitter.find_splits
+
+    def wait_for_eviction_and_find_splits(self, batch, splits):
+        unrelated_results = [client.submit(bytes, 9, workers=[address], pure=False) for address in client.nthreads()]
+        wait(unrelated_results)
+        wait_until(lambda: not any(client.run(lambda dask_worker: len(dask_worker.data.fast)).values()))
+        find_splits(self, batch, splits)
+
+    def fail_on_stale_shard(self):
+        raise AssertionError("a shard had to be read again")
+
+    client.wait_for_workers(2)
+    request.addfinalizer(lambda: client.run(set_memory_fraction, None))
+    client.run(set_memory_fraction, 0.75)
+    monkeypatch.setattr(RemoteSplitter, "find_splits", wait_for_eviction_and_find_splits)
+    monkeypatch.setattr(StaleShardError, "__init__", fail_on_stale_shard)
+    assert_matches_local_training(connection, client, "tree", parquet_glob, "y", max_depth=5)
+
+
+@pytest.mark.parametrize("is_paused_at_start", [True, False])
+def test_a_paused_worker_is_an_error_that_names_the_setting(client, parquet_glob, monkeypatch, is_paused_at_start):
+    find_splits = RemoteSplitter.find_splits
+
+    def set_status(status, memory_fraction):
+        client.run(set_memory_fraction, memory_fraction)
+        wait_until(lambda: {worker["status"] for worker in client.scheduler_info()["workers"].values()} == {status})
+
+    def pause_and_find_splits(self, batch, splits):
+        set_status("paused", 0.85)
+        find_splits(self, batch, splits)
+
+    monkeypatch.setattr(pause_monitor, "PAUSE_TIMEOUT_SECONDS", 0)
+    monkeypatch.setattr(RemoteSplitter, "find_splits", pause_and_find_splits)
+    try:
+        if is_paused_at_start:
+            set_status("paused", 0.85)
+        with pytest.raises(TreeError, match=r"Dask has paused worker.*--memory-limit"):
+            cluster.train_tree(client, parquet_glob, "y", max_depth=5)
+    finally:
+        set_status("running", None)
