@@ -10,12 +10,14 @@ from pathlib import Path
 
 import psutil
 
+from duckdb_tree.runtime.cpus import get_cpu_count
+
 # A scale below 1 shrinks every job, to test the suites. Its results and pages are kept out of version control.
 SCALE = float(os.environ.get("DUCKDB_TREE_SCALE", 1))
 ROOT_DIRECTORY = Path(__file__).parents[1]
 OUTPUT_DIRECTORY = ROOT_DIRECTORY if SCALE == 1 else ROOT_DIRECTORY / "build/scaled"
 RESULTS_DIRECTORY = OUTPUT_DIRECTORY / "benchmarks/results"
-THREAD_COUNT = os.process_cpu_count()
+THREAD_COUNT = get_cpu_count()
 LIBRARIES = {
     *("duckdb", "numba", "pyarrow", "distributed", "dbt-core", "catboost", "lightgbm", "onnxruntime", "pycontree"),
     *("river", "scikit-learn", "shap", "xgboost", "ydf"),

@@ -10,10 +10,19 @@ import sys
 import threading
 
 # The parent holds the other end of standard input, so reading it returns when the parent exits, even by SIGKILL.
+# The pipe is first moved to another descriptor: on Windows, importing NumPy queries standard input, and so would wait
+# for the pending read (https://github.com/numpy/numpy/issues/24290).
 _PROLOGUE = """
 import os, signal, threading
 signal.signal(signal.SIGINT, signal.SIG_IGN)
-threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+parent_pipe = os.dup(0)
+os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+def exit_with_parent():
+    os.read(parent_pipe, 1)
+    os._exit(1)
+
+threading.Thread(target=exit_with_parent, daemon=True).start()
 import gc
 gc.set_threshold(100_000)
 """

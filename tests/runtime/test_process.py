@@ -1,10 +1,14 @@
 """Interrupted and repeated imports leave the process usable, and worker processes end with their parent."""
 
+import os
 import subprocess
 import sys
 
 import psutil
 import pytest
+
+from duckdb_tree.runtime.cpus import get_cpu_count
+from duckdb_tree.runtime.workers import start_worker
 
 QUERY = """
 connection = duckdb_tree.connect()
@@ -68,3 +72,19 @@ input()
         parent.communicate(b"\n")
     _, remaining = psutil.wait_procs([worker], timeout=5)
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in remaining)  # a container may have no reaper
+
+
+def test_worker_has_no_pipe_as_standard_input():
+    """On Windows, a pending read of that pipe would block the import of NumPy."""
+    worker = start_worker("import os; assert os.path.samestat(os.fstat(0), os.stat(os.devnull))")
+    assert worker.wait(timeout=60) == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="DuckDB reads CPU allocations only on Linux")
+def test_cpu_count_is_the_least_of_the_allocation_and_the_affinity(monkeypatch):
+    """DuckDB reads Slurm's allocation in the same function as a cgroup's quota, which a test cannot set."""
+    monkeypatch.setattr(os, "process_cpu_count", lambda: 64)
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "3")
+    assert get_cpu_count.__wrapped__() == 3
+    monkeypatch.setattr(os, "process_cpu_count", lambda: 2)
+    assert get_cpu_count.__wrapped__() == 2

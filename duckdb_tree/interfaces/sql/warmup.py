@@ -20,6 +20,7 @@ from duckdb_tree.learners.registry import LEARNERS, LearnerSpec
 from duckdb_tree.model.node_table.schema import NODE_SCHEMA
 from duckdb_tree.options import OPTION_SPECS
 from duckdb_tree.runtime import kernel_cache
+from duckdb_tree.runtime.cpus import get_cpu_count
 from duckdb_tree.runtime.workers import start_worker
 
 _MAX_WORKERS = 8
@@ -67,7 +68,7 @@ _OTHER_CALLS = (
 
 def compile_all_kernels() -> None:
     """Divide the learners and targets among one worker for each core."""
-    worker_count = min(os.process_cpu_count() or 1, _MAX_WORKERS)
+    worker_count = min(get_cpu_count(), _MAX_WORKERS)
     scripts = [f"warmup.run_workloads(udf_connection, {index}, {worker_count})" for index in range(worker_count)]
     for worker in [start_worker(_WORKER_SCRIPT + script, subprocess.PIPE) for script in scripts]:
         assert worker.stderr
@@ -80,7 +81,7 @@ def compile_all_kernels() -> None:
 def start_compiling_ahead() -> None:
     """While this process compiles the kernels that read rows, compile the largest later ones on the other cores."""
     calls = ["warmup.compile_split_search()", "warmup.compile_lookahead()", "warmup.compile_prediction()"]
-    worker_count = min((os.process_cpu_count() or 1) - 1, len(calls))
+    worker_count = min(get_cpu_count() - 1, len(calls))
     # In an application that embeds Python, sys.executable is the application.
     if os.path.basename(sys.executable or "").startswith("python") and kernel_cache.is_writable():
         for index in range(worker_count):
