@@ -2,17 +2,23 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import override
+
+import numpy as np
 
 from duckdb_tree.conversion.dialect import Dialect, format_lines
 from duckdb_tree.data.column_types import Column, TypeCategory
+from duckdb_tree.data.floats import round_to_float, widen_floats
 from duckdb_tree.data.literals import format_value
 from duckdb_tree.errors import Argument, TreeError
-from duckdb_tree.model.predicates import PredicateFormatter
+from duckdb_tree.model.predicates import PredicateFormatter, Region
 
 # PostgreSQL raises an error where exp overflows, or where exp or a later product underflows to 0.
 _MIN_EXPONENT, _MAX_EXPONENT = -700, 709.782712893384
+_NOT_A_REAL = "0.1"  # as a float8, it equals no real
+_MAX_FLOAT8_DIGITS = 15
+_UNSIGNED_INTERVAL_FIELD = re.compile(r"(?<= )(?=\d)")
 _MIN_YEAR = -4712  # 4713 BC
 _YEAR = re.compile(r"(-?\d+)(-\d\d-\d\d)( \(BC\))?(.*)")
 # The narrowest type that holds every value. Other types follow from their category, or have the same name.
@@ -43,10 +49,37 @@ class _PostgresPredicateFormatter(PredicateFormatter):
             return f"{self._name}::time"
         if self._compares_as_text:
             return f'{self._name}::text COLLATE "C"'
-        if column.is_categorical and column.type_category is TypeCategory.NUMBER and not column.is_integer:
-            number_type = "float8" if column.decimal_places is None else "numeric"
-            return f"{self._name}::text::{number_type}"  # a real's shortest decimal
+        if _has_float8_categories(column):
+            return f"{self._name}::float8"
+        if column.is_categorical and column.sql_type.startswith("DECIMAL"):
+            return f"{self._name}::text::numeric"  # a real's shortest decimal
         return self._name
+
+    @override
+    def _format_value_tests(self, region: Region) -> list[str]:
+        if _has_float8_categories(self._column):
+            return self._format_tests_by_type(region, "real", _convert_category_to_real)
+        if self._column.type_category is TypeCategory.TEXT:  # a char(n) loses its padding in the cast to text
+            return self._format_tests_by_type(region, "bpchar", lambda category: category.rstrip(" "))
+        return super()._format_value_tests(region)
+
+    def _format_tests_by_type(
+        self, region: Region, type_name: str, convert_category: Callable[[str], str]
+    ) -> list[str]:
+        """Test for the converted categories if the column has the type `type_name`, and otherwise for the original."""
+        converted_region = region._replace(excluded=tuple(map(convert_category, region.excluded)))
+        if region.included:
+            converted_region = converted_region._replace(included=tuple(map(convert_category, region.included)))
+        tests = super()._format_value_tests(region)
+        if converted_region == region:
+            return tests
+        converted_test = " AND ".join(super()._format_value_tests(converted_region))
+        return [f"CASE WHEN {self._format_type_test(type_name)} THEN {converted_test} ELSE {' AND '.join(tests)} END"]
+
+    def _format_type_test(self, type_name: str) -> str:
+        return (
+            f"pg_typeof(coalesce({self._name}, NULL)) = '{type_name}'::regtype"  # coalesce gives a domain's base type
+        )
 
     @override
     def _format_nan_test(self) -> str:
@@ -58,7 +91,7 @@ class _PostgresPredicateFormatter(PredicateFormatter):
 
     @override
     def _format_float_bound(self, threshold: float, float_threshold: float) -> str:
-        is_float = f"pg_typeof({self._name}) = 'real'::regtype"
+        is_float = self._format_type_test("real")
         return f"CASE WHEN {is_float} THEN {_format_double(float_threshold)} ELSE {_format_double(threshold)} END"
 
     @override
@@ -70,7 +103,7 @@ class _PostgresPredicateFormatter(PredicateFormatter):
         column = self._column
         if column.type_category is TypeCategory.TEXT:
             return _format_text(category)
-        if column.sql_type == "FLOAT":
+        if _has_float8_categories(column):
             return f"{_format_text(category)}::float8"
         return _format_literal(column, category) + "::text" * self._compares_as_text
 
@@ -123,6 +156,25 @@ class PostgresDialect(Dialect):
         return f"(SELECT {label} FROM unnest({scores}) WITH ORDINALITY AS scores(x, i) ORDER BY x DESC, i LIMIT 1)"
 
 
+def _has_float8_categories(column: Column) -> bool:
+    """Such categories are compared as numbers, because the text of a float depends on extra_float_digits."""
+    if not column.is_categorical:
+        return False
+    if column.sql_type.startswith("DECIMAL("):
+        precision = int(column.sql_type.removeprefix("DECIMAL(").partition(",")[0])
+        return precision <= _MAX_FLOAT8_DIGITS
+    return column.sql_type in ("FLOAT", "DOUBLE")
+
+
+def _convert_category_to_real(category: str) -> str:
+    """Return the exact value of the real whose shortest decimal is `category`, which is how prediction matches one."""
+    value = np.array([float(category)])
+    if widen_floats(value) != value:
+        return _NOT_A_REAL
+    real_value = round_to_float(value).item()
+    return category if real_value == value.item() else repr(real_value)
+
+
 def _format_safe_exp(exponent: str) -> str:
     limits = f"WHEN {exponent} < {_MIN_EXPONENT} THEN 0 WHEN {exponent} > {_MAX_EXPONENT} THEN 'Infinity'::float8"
     return f"CASE {limits} ELSE exp({exponent}) END"
@@ -151,5 +203,7 @@ def _format_literal(column: Column, text: str) -> str:
         year = 1 - int(match[1]) if match[3] else int(match[1])  # the year 0 is 1 BC
         if year <= 0:
             text = f"{1 - year:04}{match[2]}{match[4]} BC" if year >= _MIN_YEAR else "-infinity"
+    if category is TypeCategory.INTERVAL:  # under IntervalStyle sql_standard, a sole leading sign applies to all fields
+        text = _UNSIGNED_INTERVAL_FIELD.sub("+", text)
     default_type = "timestamptz" if column.has_time_zone else _TYPE_BY_CATEGORY.get(category, sql_type.lower())
     return f"{_format_text(text)}::{_TYPE_BY_SQL_TYPE.get(sql_type, default_type)}"

@@ -258,3 +258,36 @@ def test_an_unknown_dialect_and_a_nul_character_are_errors(any_connection):
     train_on_values(any_connection, "('a' || chr(0), 'a'), ('b', 'b'), ('b', 'b')")
     assert_query_error(any_connection, "SELECT tree_sql('m', dialect := 3)", "no dialect 3", "'duckdb', 'postgres'")
     assert_query_error(any_connection, "SELECT tree_sql('m', dialect := 'postgres')", r"cannot express 'a\x00'")
+
+
+@pytest.mark.parametrize("column_type", ["char(4)", "char(6)", "code"])
+@pytest.mark.parametrize("padding", ["", "  "])
+def test_a_char_column_matches_categories_with_or_without_padding(connection, postgres, column_type, padding):
+    train_on_values(connection, f"('ab{padding}', 'a'), ('cd{padding}', 'b'), ('wxyz', 'c'), ('wxyz', 'c')")
+    connection.execute("INSERT INTO t VALUES ('new', NULL), (NULL, NULL)")
+    copy_table(connection, postgres)
+    postgres.execute(f"CREATE DOMAIN code AS char(4); ALTER TABLE t ALTER x TYPE {column_type}")
+    assert_postgres_matches_predictions(connection, postgres)
+
+
+@pytest.mark.parametrize("extra_float_digits", [1, 0, -15])
+@pytest.mark.parametrize(
+    ("sql_type", "training_values", "probe_type", "probe_values"),
+    [
+        ("DOUBLE", ["0.3", "0.30000000000000004", "0.3333333333333333"], "DOUBLE", ["0.333333333333333"]),
+        ("DOUBLE", ["0.1", "0.12345678", "0.5", "inf"], "FLOAT", ["0.123457", "nan"]),
+        ("FLOAT", ["0.1", "0.12345678", "0.12345679"], "FLOAT", ["0.123457"]),
+        ("DECIMAL(3,1)", ["0.1", "0.3"], "DOUBLE", ["0.30000000000000004"]),
+        ("DECIMAL(3,1)", ["0.1", "0.3"], "FLOAT", ["0.30000004"]),
+        ("INTERVAL", ["-1 day 2 hours", "-1 day -2 hours"], "INTERVAL", []),
+    ],
+)
+def test_output_settings_do_not_change_a_category(
+    connection, postgres, sql_type, training_values, probe_type, probe_values, extra_float_digits
+):
+    rows = (f"('{value}'::{sql_type}, 'class {index}')" for index, value in enumerate(training_values))
+    train_on_values(connection, ", ".join(rows), "categorical := ['x']")
+    connection.execute(f"CREATE TABLE probes AS SELECT unnest(?)::{probe_type} AS x", [training_values + probe_values])
+    copy_table(connection, postgres, "probes")
+    postgres.execute(f"SET extra_float_digits = {extra_float_digits}; SET IntervalStyle = sql_standard")
+    assert_postgres_matches_predictions(connection, postgres, source="probes")
