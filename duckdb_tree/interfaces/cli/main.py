@@ -16,7 +16,7 @@ from duckdb_tree.interfaces.cli.commands import compile, evaluate, export, predi
 from duckdb_tree.interfaces.cli.messages import CommandError
 
 _SIGINT_EXIT_CODE, _SIGPIPE_EXIT_CODE = 130, 141
-# DuckDB raises RuntimeError on Ctrl-C.
+_DUCKDB_SIGINT_MESSAGE = "Query interrupted"  # of the RuntimeError that DuckDB raises in place of KeyboardInterrupt
 _REPORTED_ERRORS = (CommandError, TreeError, duckdb.Error, OSError, UnicodeError, RuntimeError)
 
 
@@ -40,11 +40,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # a reader such as head closed the pipe; Python's flush at exit would fail again
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _SIGPIPE_EXIT_CODE
+    except KeyboardInterrupt, duckdb.InterruptException:
+        return _SIGINT_EXIT_CODE
     except _REPORTED_ERRORS as error:
+        if str(error) == _DUCKDB_SIGINT_MESSAGE:
+            return _SIGINT_EXIT_CODE
         print(f"duckdb-tree: {format_error(error)}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return _SIGINT_EXIT_CODE
     return 0
 
 

@@ -4,11 +4,12 @@ The duckdb wheel exports it, so no compiler is needed. Handles are passed as pla
 """
 
 import ctypes
+import inspect
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int32, c_uint8, c_uint32, c_uint64, c_void_p
 from enum import IntEnum
 from typing import Any
 
-import _duckdb
+import duckdb
 
 
 class TypeId(IntEnum):
@@ -81,6 +82,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "scalar_function_set_function": (None, _HANDLE, c_void_p),
     "scalar_function_set_init": (None, _HANDLE, c_void_p),
     "scalar_function_init_set_state": (None, _HANDLE, c_void_p, c_void_p),
+    "scalar_function_init_get_client_context": (None, _HANDLE, _HANDLE_POINTER),
+    "destroy_client_context": (None, _HANDLE_POINTER),
     "scalar_function_set_extra_info": (None, _HANDLE, c_void_p, c_void_p),
     "scalar_function_get_extra_info": (c_void_p, _HANDLE),
     "scalar_function_get_state": (c_void_p, _HANDLE),
@@ -116,13 +119,14 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
+library = ctypes.PyDLL(inspect.getfile(duckdb.DuckDBPyConnection))  # the wheel's extension module
+
+
 class _LazyLibrary:
     """The functions of SIGNATURES, without their "duckdb_" prefix. They return quickly, so they hold the GIL."""
 
-    _library = ctypes.PyDLL(_duckdb.__file__)
-
     def __getattr__(self, name: str) -> Any:
-        function = getattr(self._library, f"duckdb_{name}")
+        function = getattr(library, f"duckdb_{name}")
         function.restype, *function.argtypes = SIGNATURES[name]
         setattr(self, name, function)
         return function

@@ -14,20 +14,23 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, override
 
+import duckdb
 import numpy as np
 import pyarrow as pa
 
 from duckdb_tree.errors import InternalFunctionError, TreeError
 from duckdb_tree.interfaces.progress import ProgressBar
-from duckdb_tree.interfaces.sql import sigint
+from duckdb_tree.interfaces.sql import client_context, sigint
 from duckdb_tree.interfaces.sql.udf_errors import create_udf_error
 from duckdb_tree.runtime.context import ExecutionContext
 
 _SCOPE_SCHEMA = pa.schema({"__tree_scope_id": pa.int64()})
 _POLL_TIMEOUT_SECONDS = 0.05  # DuckDB detects an interrupt only between polls
 _MAX_POLLS_AT_EXIT = 40
+
+type _ConnectionReference = weakref.ref[duckdb.DuckDBPyConnection]
 
 _scopes: dict[int, Scope] = {}
 _jobs: dict[int, Job] = {}
@@ -46,6 +49,35 @@ class Task(Protocol):
 class CallbackTask(NamedTuple):
     append_chunk: Callable[[Any], None]
     compute_result: Callable[[], Any]
+
+
+class QueryInterruptedError(Exception):
+    """DuckDB has been told to interrupt the query, and will raise InterruptException once the function returns."""
+
+
+class QueryContext(ExecutionContext):
+    """Also stops a scalar function in the middle of a chunk, where DuckDB does not check for an interrupt."""
+
+    def __init__(self, thread_count: int = 1) -> None:
+        super().__init__(thread_count)
+        self.is_interrupted = False  # by SIGINT
+        self.interruptible_threads: set[int] = set()
+
+    @contextlib.contextmanager
+    def allow_interrupt(self) -> Iterator[None]:
+        """During the block, this thread's `raise_if_cancelled` may raise QueryInterruptedError."""
+        self.interruptible_threads.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self.interruptible_threads.discard(threading.get_ident())
+
+    @override
+    def raise_if_cancelled(self) -> None:
+        super().raise_if_cancelled()
+        is_interruptible = threading.get_ident() in self.interruptible_threads
+        if is_interruptible and (self.is_interrupted or client_context.is_query_interrupted()):
+            raise QueryInterruptedError
 
 
 class Job:
@@ -78,13 +110,31 @@ class Job:
 class Scope:
     """One execution of a call site. It has a job for each outer row, and they share its threads and memory limit."""
 
-    def __init__(self, is_main_thread_query: bool) -> None:
+    def __init__(self, connection: _ConnectionReference, is_main_thread_query: bool) -> None:
         self.is_main_thread_query = is_main_thread_query
-        self.context = ExecutionContext()
+        self.context = QueryContext()
+        self.source_jobs: list[Job] = []  # the jobs that read a source and are polled, unlike those that hold a model
+        self._connection = connection
         self.job_id_by_key: dict[object, int] = {}
         self.lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._progress_bar: ProgressBar | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        """False for a query whose result is merely open, so that the application's own code may be running."""
+        return bool(self.context.interruptible_threads) or any(job.task is not None for job in self.source_jobs)
+
+    def interrupt_query(self) -> bool:
+        """Cancel the jobs instead, and return False, if the connection is gone or has been interrupted before."""
+        connection = self._connection()
+        if connection is not None and not self.context.is_interrupted:
+            with contextlib.suppress(duckdb.ConnectionException):
+                connection.interrupt()
+                self.context.is_interrupted = True
+                return True
+        self.context.close()
+        return False
 
     def add_job(self, job: Job, key: object = None) -> int:
         """Return the id under which `job` is available until the scope closes."""
@@ -113,6 +163,7 @@ class Scope:
             self._progress_bar.close()
         for job_id in self.job_id_by_key.values():
             _jobs.pop(job_id).error = None
+        self.source_jobs.clear()  # they refer to this scope
 
 
 def _run_tasks(jobs: list[Job]) -> None:
@@ -124,22 +175,24 @@ def _run_tasks(jobs: list[Job]) -> None:
 class QueryScopeSource:
     """An Arrow source whose every scan opens a new scope, and repeats its id for as long as it is read."""
 
-    _is_main_thread_query = False
+    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
+        self._connection = weakref.ref(connection)  # the connection owns this object
+        self._is_main_thread_query = False
 
     def __arrow_c_schema__(self) -> object:
         """DuckDB calls this on the thread that sent the query."""
         self._is_main_thread_query = sigint.is_main_thread()
-        sigint.install_handler(_cancel_main_thread_jobs)
+        sigint.install_handler(_interrupt_main_thread_queries)
         return _SCOPE_SCHEMA.__arrow_c_schema__()
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        batches = _generate_scope_batches(self._is_main_thread_query)
+        batches = _generate_scope_batches(self._connection, self._is_main_thread_query)
         return pa.RecordBatchReader.from_batches(_SCOPE_SCHEMA, batches).__arrow_c_stream__()
 
 
-def _generate_scope_batches(is_main_thread_query: bool) -> Iterator[pa.RecordBatch]:
+def _generate_scope_batches(connection: _ConnectionReference, is_main_thread_query: bool) -> Iterator[pa.RecordBatch]:
     scope_id = _generate_id()
-    _scopes[scope_id] = Scope(is_main_thread_query)
+    _scopes[scope_id] = Scope(connection, is_main_thread_query)
     try:
         yield from itertools.repeat(pa.record_batch([pa.array([scope_id], pa.int64())], schema=_SCOPE_SCHEMA))
     finally:
@@ -148,10 +201,10 @@ def _generate_scope_batches(is_main_thread_query: bool) -> Iterator[pa.RecordBat
             sigint.restore_handler()
 
 
-def _cancel_main_thread_jobs() -> None:
-    for scope in _scopes.copy().values():
-        if scope.is_main_thread_query:
-            scope.context.close()
+def _interrupt_main_thread_queries() -> bool:
+    scopes = [scope for scope in _scopes.copy().values() if scope.is_main_thread_query and scope.is_busy]
+    results = [scope.interrupt_query() for scope in scopes]
+    return any(results)
 
 
 def get_scope(scope_id: int) -> Scope:

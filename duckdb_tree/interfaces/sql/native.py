@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from duckdb_tree.errors import TreeError
-from duckdb_tree.interfaces.sql import arrow_vectors, c_api, jobs, trampolines
+from duckdb_tree.interfaces.sql import arrow_vectors, c_api, client_context, jobs, trampolines
 from duckdb_tree.interfaces.sql.c_api import api
 from duckdb_tree.interfaces.sql.udfs import UDFS, Udf
 
@@ -68,8 +68,14 @@ def _read_job_ids(chunk: int) -> np.ndarray:
     return np.frombuffer(ctypes.string_at(address, 8 * api.data_chunk_get_size(chunk)), np.int64)
 
 
+def _get_state(function_info: int) -> ctypes.Array[ctypes.c_int64]:
+    return (ctypes.c_int64 * trampolines.STATE_WORD_COUNT).from_address(api.scalar_function_get_state(function_info))
+
+
 def _run_udf(udf: Udf, function_info: int, chunk: int, output: int) -> None:
-    values = udf.function(*arrow_vectors.read_arguments(chunk))
+    state = _get_state(function_info)
+    with client_context.use_client_context(state[trampolines.CLIENT_CONTEXT_WORD]):
+        values = udf.function(*arrow_vectors.read_arguments(chunk))
     arrow_vectors.write_result(values if values.type == udf.return_type else values.cast(udf.return_type), output)
 
 
@@ -91,12 +97,14 @@ def _predict_chunk(name: str, function_info: int, chunk: int, output: int) -> No
     if (job_ids != job_ids[0]).any():
         _run_udf(UDFS[name], function_info, chunk, output)
         return
-    state_address = api.scalar_function_get_state(function_info)
     with jobs.use_job(job_id := int(job_ids[0])) as job:
         kernel_address, arguments_address, references = prepare_kernel(job, _OUTPUT_KIND_BY_NAME[name], chunk)
-    _references_by_state[state_address] = references
-    state = (ctypes.c_int64 * trampolines.STATE_WORD_COUNT).from_address(state_address)
-    state[:] = [kernel_address, _get_trampolines().run_python, job_id, arguments_address]
+    state = _get_state(function_info)
+    _references_by_state[ctypes.addressof(state)] = references
+    state[trampolines.KERNEL_WORD] = kernel_address
+    state[trampolines.FALLBACK_WORD] = _get_trampolines().run_python
+    state[trampolines.JOB_ID_WORD] = job_id
+    state[trampolines.ARGUMENTS_WORD] = arguments_address
     c_api.ExecuteCallback(kernel_address)(function_info, chunk, output)
 
 

@@ -38,7 +38,7 @@ def register(connection: duckdb.DuckDBPyConnection) -> None:
         _create_udfs(cursor)
         if not _macro_statements:
             _macro_statements.extend(cursor.extract_statements(_load_macro_script()))
-    connection.register("__tree_query_scopes", QueryScopeSource())
+    connection.register("__tree_query_scopes", QueryScopeSource(connection))
     for statement in _macro_statements:
         connection.execute(statement)
     sigint.restore_handler()  # creating the macros binds the view

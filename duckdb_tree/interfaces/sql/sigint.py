@@ -1,4 +1,8 @@
-"""On SIGINT (Ctrl-C), DuckDB waits for its busy threads without stopping them. This handler cancels their jobs."""
+"""SIGINT (Ctrl-C) during a query.
+
+DuckDB would wait for its busy threads without stopping them, and report a KeyboardInterrupt as one of two errors,
+depending on whether a UDF was running on the main thread. This handler interrupts the query, as `interrupt()` does.
+"""
 
 import signal
 import threading
@@ -11,13 +15,16 @@ from typing import Any
 @dataclass
 class _ChainedHandler:
     previous_handler: Callable[..., Any]
-    cancel_jobs: Callable[[], None]
+    interrupt_queries: Callable[[], bool]  # returns whether there was one, which will raise InterruptException
 
     def __call__(self, signal_number: int, frame: FrameType | None) -> None:
         try:
             self.previous_handler(signal_number, frame)
-        except BaseException:  # DuckDB aborts the query only if the handler raises
-            self.cancel_jobs()
+        except KeyboardInterrupt:
+            if not self.interrupt_queries():
+                raise
+        except BaseException:  # such as SystemExit from the application's handler
+            self.interrupt_queries()
             raise
 
 
@@ -26,10 +33,10 @@ def is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def install_handler(cancel_jobs: Callable[[], None]) -> None:
+def install_handler(interrupt_queries: Callable[[], bool]) -> None:
     handler = signal.getsignal(signal.SIGINT)
     if is_main_thread() and callable(handler) and not isinstance(handler, _ChainedHandler):
-        signal.signal(signal.SIGINT, _ChainedHandler(handler, cancel_jobs))
+        signal.signal(signal.SIGINT, _ChainedHandler(handler, interrupt_queries))
 
 
 def restore_handler() -> None:

@@ -14,10 +14,10 @@ import llvmlite.binding as llvm
 from duckdb_tree.interfaces.sql.c_api import api, get_function_address
 
 # Each DuckDB thread has a zero-initialized state of int64 words for each call of a native function. These are their
-# indices: the address of the kernel, that of `run_python`, the id of the job that the kernel is set up for, and the
-# address of the kernel's arguments.
-STATE_WORD_COUNT = 4
-KERNEL_WORD, FALLBACK_WORD, JOB_ID_WORD, ARGUMENTS_WORD = range(STATE_WORD_COUNT)
+# indices: the address of the kernel, that of `run_python`, the id of the job that the kernel is set up for, the
+# address of the kernel's arguments, and the handle of the query's client context.
+STATE_WORD_COUNT = 5
+KERNEL_WORD, FALLBACK_WORD, JOB_ID_WORD, ARGUMENTS_WORD, CLIENT_CONTEXT_WORD = range(STATE_WORD_COUNT)
 
 _LLVM_SOURCE = """
 declare i32 @PyGILState_Ensure()
@@ -30,6 +30,8 @@ declare void @PyMem_RawFree(ptr)
 declare ptr @duckdb_scalar_function_get_extra_info(ptr)
 declare ptr @duckdb_scalar_function_get_state(ptr)
 declare void @duckdb_scalar_function_init_set_state(ptr, ptr, ptr)
+declare void @duckdb_scalar_function_init_get_client_context(ptr, ptr)
+declare void @duckdb_destroy_client_context(ptr)
 declare void @duckdb_scalar_function_set_error(ptr, ptr)
 
 @two_integers = private constant [3 x i8] c"LL\\00"
@@ -68,6 +70,8 @@ define void @run_kernel(ptr %info, ptr %input, ptr %output) {
 
 define void @create_state(ptr %info) {
     %state = call ptr @PyMem_RawCalloc(i64 $word_count, i64 8)
+    %client_context = getelementptr i64, ptr %state, i64 $client_context_word
+    call void @duckdb_scalar_function_init_get_client_context(ptr %info, ptr %client_context)
     call void @duckdb_scalar_function_init_set_state(ptr %info, ptr %state, ptr @destroy_state)
     ret void
 }
@@ -80,6 +84,8 @@ release:
     call i1 @call_python(ptr inttoptr (i64 $release_state to ptr), ptr @two_integers, ptr %state, ptr null, ptr null)
     br label %free
 free:
+    %client_context = getelementptr i64, ptr %state, i64 $client_context_word
+    call void @duckdb_destroy_client_context(ptr %client_context)
     call void @PyMem_RawFree(ptr %state)
     ret void
 }
@@ -99,7 +105,9 @@ def compile_trampolines(release_state: Callable[[int, int], object]) -> Trampoli
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     template = string.Template(_LLVM_SOURCE)
-    source = template.substitute(word_count=STATE_WORD_COUNT, release_state=pin_object(release_state))
+    source = template.substitute(
+        word_count=STATE_WORD_COUNT, client_context_word=CLIENT_CONTEXT_WORD, release_state=pin_object(release_state)
+    )
     module = llvm.parse_assembly(source)
     for name in (function.name for function in module.functions if function.is_declaration):
         c_function = getattr(api, name.removeprefix("duckdb_")) if "duckdb" in name else ctypes.pythonapi[name]

@@ -24,7 +24,6 @@ from duckdb_tree.interfaces.sql.result_types import (
 )
 from duckdb_tree.interfaces.sql.source_columns import format_column_pattern, parse_row_type
 from duckdb_tree.interfaces.sql.tasks import Call, create_task
-from duckdb_tree.runtime.context import ExecutionContext
 
 if TYPE_CHECKING:
     from duckdb_tree.data.arrow import ArrowChunk
@@ -45,7 +44,7 @@ def _prepare_scope(scope_id: int, thread_count: int) -> jobs.Scope:
     scope = jobs.get_scope(scope_id)
     with scope.lock:
         if not scope.job_id_by_key and scope.context.thread_count != thread_count:
-            scope.context = ExecutionContext(thread_count)
+            scope.context = jobs.QueryContext(thread_count)
     return scope
 
 
@@ -76,6 +75,7 @@ def _open_job(
         job.task = create_task(call)
     except TreeError as error:
         job.error = error
+    scope.source_jobs.append(job)
     return scope.add_job(job)
 
 
@@ -171,6 +171,15 @@ def _call_model_method(method_name: str, job: Job, rows: pa.Array, *arguments: p
     return getattr(job.task, method_name)(_create_chunk(rows), *arguments)
 
 
+def _explain_rows(job: Job, rows: pa.Array, *arguments: pa.Array) -> pa.Array:
+    try:
+        with job.scope.context.allow_interrupt():
+            return _call_model_method("explain_chunk", job, rows, *arguments)
+    except jobs.QueryInterruptedError:
+        # DuckDB raises InterruptException before any operator takes these. An error from here would have another type.
+        return pa.nulls(len(rows), EXPLANATION_TYPE)
+
+
 def _export_texts(job: Job, arguments: pa.Array) -> pa.Array:
     return pa.array([job.task.export_text(job.function, row) for row in arguments.to_pylist()], _VARCHAR)
 
@@ -202,7 +211,7 @@ UDFS = {
     "__tree_predict": _create_row_udf("predict_labels", PREDICTION_TYPE),
     "__tree_predict_probabilities": _create_row_udf("predict_probabilities", PROBABILITIES_TYPE),
     "__tree_predict_probability": _create_row_udf("predict_probability", pa.float64(), _VARCHAR),
-    "__tree_explain": _create_row_udf("explain_chunk", EXPLANATION_TYPE, _VARCHAR, _VARCHAR, _VARCHAR),
+    "__tree_explain": _create_job_udf(_explain_rows, EXPLANATION_TYPE, _ANY, _VARCHAR, _VARCHAR, _VARCHAR),
     "__tree_export_text": _create_job_udf(_export_texts, _VARCHAR, _ANY),
     "__tree_fetch_group_key": _create_job_udf(_fetch_group_keys, _VARCHAR, _BIGINT),
     **{name: _create_job_udf(_fetch_rows, row_type, _BIGINT) for name, row_type in ROW_TYPE_BY_FETCH_UDF.items()},

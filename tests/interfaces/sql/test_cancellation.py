@@ -6,11 +6,14 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 import weakref
 
 import duckdb
 import pytest
 
+from duckdb_tree.inspection import shapley
 from duckdb_tree.interfaces.sql import jobs
 from duckdb_tree.learners.boosting.booster import Booster
 from duckdb_tree.runtime.context import ExecutionContext
@@ -76,7 +79,7 @@ def test_finished_query_frees_memory(any_connection, array_references, query):
 
 
 INFINITE_TRAINING_SETUP = """
-import threading, duckdb_tree
+import threading, duckdb, duckdb_tree
 from duckdb_tree.training.growth.histogram_splitter import HistogramSplitter
 
 find_splits, training_started = HistogramSplitter.find_splits, threading.Event()
@@ -117,7 +120,7 @@ connection.execute("SET threads = 8")  # so that some iterations poll on one of 
 for _ in range(8):
     try:
         train_model()
-    except (KeyboardInterrupt, Exception):  # DuckDB wraps it in an error of its own
+    except duckdb.InterruptException:
         print(connection.execute("SELECT 42").fetchall(), flush=True)
 """
     with start_process(script) as process:
@@ -163,3 +166,79 @@ def test_interrupt_cancels_boosting_and_frees_memory(connection, array_reference
     with pytest.raises(duckdb.InterruptException):
         fetch_rows(connection, "FROM train_boosted_trees('t', 'y')")
     assert_resources_are_freed(array_references)
+
+
+@pytest.fixture
+def default_sigint_handler():
+    """A shell's background jobs inherit SIG_IGN."""
+    if os.name != "posix" or threading.current_thread() is not threading.main_thread():
+        pytest.skip("sends a signal to the main thread")
+    previous_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous_handler)
+
+
+@pytest.mark.usefixtures("default_sigint_handler")
+@pytest.mark.parametrize("thread_count", [1, 8])
+@pytest.mark.parametrize("function", ["train_boosted_trees", "train_forest", "tree_cross_validate"])
+def test_sigint_always_raises_interrupt_exception(any_connection, monkeypatch, function, thread_count):
+    """The main thread may be in a UDF or waiting for another thread when the signal arrives."""
+    create_mixed_table(any_connection, 100)
+
+    def send_sigint_and_wait(job):
+        os.kill(os.getpid(), signal.SIGINT)
+        while not job.scope.context.is_cancelled:
+            time.sleep(0.001)
+
+    monkeypatch.setattr(jobs.Job, "run_task", send_sigint_and_wait)
+    with use_thread_count(any_connection, thread_count):
+        for _ in range(3):
+            with pytest.raises(duckdb.InterruptException):
+                fetch_rows(any_connection, f"FROM {function}('t', 'y')")
+
+
+@contextlib.contextmanager
+def use_thread_count(connection, thread_count):
+    connection.execute(f"SET threads = {thread_count}")
+    try:
+        yield
+    finally:
+        connection.execute("RESET threads")
+
+
+def count_tiles_until_interrupt(connection, monkeypatch, interrupt_query):
+    """Interrupt during the first of a chunk's 32 tiles of Shapley values, and return how many were computed."""
+    create_mixed_table(connection, 2048)
+    connection.execute("CREATE TABLE m AS FROM train_tree('t', 'y', algorithm := 'bitmap')")
+    tiles = []
+
+    def interrupt_in_first_tile(*arguments):
+        tiles.append(arguments)
+        if len(tiles) == 1:
+            interrupt_query()
+
+    monkeypatch.setattr(shapley, "_MIN_COST_PER_TASK", 0)
+    monkeypatch.setattr(shapley, "fill_shapley_values", interrupt_in_first_tile)
+    with use_thread_count(connection, 1), pytest.raises(duckdb.InterruptException):
+        connection.execute("CREATE TABLE explanations AS SELECT predict_explain('m', t) FROM t")
+    assert fetch_rows(connection, "FROM duckdb_tables() WHERE table_name = 'explanations'") == []
+    return len(tiles)
+
+
+def test_interrupt_stops_shapley_values_within_a_chunk(connection, monkeypatch):
+    assert count_tiles_until_interrupt(connection, monkeypatch, connection.interrupt) == 1
+
+
+@pytest.mark.usefixtures("default_sigint_handler")
+def test_sigint_stops_shapley_values_within_a_chunk(any_connection, monkeypatch):
+    assert count_tiles_until_interrupt(any_connection, monkeypatch, lambda: signal.raise_signal(signal.SIGINT)) == 1
+
+
+@pytest.mark.usefixtures("default_sigint_handler")
+def test_sigint_between_fetches_is_a_keyboard_interrupt(connection):
+    create_mixed_table(connection, 100)
+    connection.execute("CREATE TABLE m AS FROM train_tree('t', 'y', algorithm := 'bitmap')")
+    connection.execute("SELECT predict('m', t) FROM range(100000000), t").fetchone()
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+    assert connection.fetchone()
