@@ -3,7 +3,11 @@ import gc
 import os
 from pathlib import Path
 
-os.environ["NUMBA_BOUNDSCHECK"] = "1"  # before numba is imported
+# Set before numba is imported. Users' kernels are cached for an unset variable, which numba distinguishes from 0.
+if os.environ.get("DUCKDB_TREE_BOUNDSCHECK") == "0":
+    os.environ.pop("NUMBA_BOUNDSCHECK", None)
+else:
+    os.environ["NUMBA_BOUNDSCHECK"] = "1"
 
 import duckdb
 import hypothesis
@@ -26,6 +30,12 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.register_profile("long", hypothesis.settings.get_profile("quick"), max_examples=1000)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_itemcollected(item):
+    """Let `-k real_data` select the tests that read the public data sets."""
+    if "data_directory" in item.fixturenames:
+        item.extra_keyword_matches.add("real_data")
 
 
 def open_udf_connection():
