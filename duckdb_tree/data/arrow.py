@@ -56,6 +56,8 @@ def normalize_array(array: pa.Array) -> pa.Array:
     if pa.types.is_list(new_type):  # Arrow's cast from a list view assumes that the lists are adjacent
         offsets = np.concatenate([[0], array.value_lengths().fill_null(0).to_numpy().cumsum()]).astype(np.int32)
         return pa.ListArray.from_arrays(offsets, normalize_array(array.flatten()), mask=array.is_null())
+    if pa.types.is_decimal(array.type) and new_type == pa.float64():  # Arrow's direct cast may miss the nearest double
+        return array.cast(pa.string()).cast(new_type)
     if isinstance(array.type, pa.UuidType):
         return pa.array([value and str(value) for value in array.to_pylist()], new_type)
     if isinstance(array.type, pa.OpaqueType):
@@ -87,7 +89,10 @@ def _normalize_type(arrow_type: pa.DataType) -> pa.DataType:
         return pa.struct([field.with_type(_normalize_type(field.type)) for field in arrow_type])
     if pa.types.is_large_string(arrow_type) or pa.types.is_string_view(arrow_type):
         return pa.string()
-    return pa.decimal128(arrow_type.precision, arrow_type.scale) if pa.types.is_decimal(arrow_type) else arrow_type
+    if pa.types.is_decimal(arrow_type):
+        is_too_wide = arrow_type.precision > INT128_TYPE.precision
+        return pa.float64() if is_too_wide else pa.decimal128(arrow_type.precision, arrow_type.scale)
+    return arrow_type
 
 
 @jit_holding_gil

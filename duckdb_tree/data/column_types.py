@@ -23,7 +23,8 @@ class TypeCategory(StrEnum):
 
 
 _TYPE_PATTERNS = {
-    TypeCategory.NUMBER: r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(\d+,\d+\)",
+    # Kernels read decimals of up to 128 bits, which have 38 digits.
+    TypeCategory.NUMBER: r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(([12]?\d|3[0-8]),\d+\)",
     TypeCategory.TIMESTAMP: r"DATE|TIMESTAMP(TZ)?(_S|_MS|_NS)?( WITH TIME ZONE)?",
     TypeCategory.TIME: r"TIME(_NS| WITH TIME ZONE)?",
     TypeCategory.INTERVAL: r"INTERVAL",

@@ -1,6 +1,6 @@
 name: churn
 profile: churn
-require-dbt-version: ">=1.11.0"
+require-dbt-version: [">=1.11.0", "<2.0.0"] # dbt 2 has no Python plugins
 
 flags:
   send_anonymous_usage_stats: false

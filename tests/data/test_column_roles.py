@@ -2,6 +2,7 @@
 
 import pytest
 
+from duckdb_tree.data.column_types import TypeCategory, get_type_category
 from tests.support.reference import assert_counts_match_sql
 from tests.support.sql import assert_query_error, fetch_info, fetch_value, train_unpruned_tree
 from tests.support.tables import NUMERICAL_VALUES, RandomTable
@@ -38,3 +39,8 @@ def test_every_numerical_type_can_be_categorical(any_connection, sql_type):
     nodes = train_unpruned_tree(any_connection, "categorical := ['x0']")
     assert {node["operator"] for node in nodes} & {"<=", ">"} == set()
     assert_counts_match_sql(any_connection)
+
+
+@pytest.mark.parametrize(("width", "is_number"), [(1, True), (29, True), (38, True), (39, False), (76, False)])
+def test_a_decimal_of_more_than_38_digits_is_not_a_usable_type(width, is_number):
+    assert get_type_category(f"DECIMAL({width},0)") is (TypeCategory.NUMBER if is_number else TypeCategory.OTHER)

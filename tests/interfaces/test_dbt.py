@@ -210,3 +210,13 @@ def test_documentation_snippets_match_the_example():
     _profile, *blocks = re.findall(r"^```(?:jinja|yaml)\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     assert blocks
     assert [block for block in blocks if block not in models] == []
+
+
+@pytest.mark.parametrize("directory", [ROOT / "dbt_package", EXAMPLE_DIRECTORY], ids=["package", "example"])
+@pytest.mark.parametrize(("version", "is_accepted"), [("1.12.0", True), ("2.0.0", False)])
+def test_dbt_2_is_refused(directory, version, is_accepted):
+    import yaml
+    from dbt_common.semver import versions_compatible
+
+    bounds = yaml.safe_load((directory / "dbt_project.yml").read_text("utf-8"))["require-dbt-version"]
+    assert versions_compatible(*bounds, f"={version}") == is_accepted

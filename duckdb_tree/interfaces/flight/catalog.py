@@ -6,6 +6,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
+from duckdb_tree.interfaces.flight.column_metadata import annotate_schema
 from duckdb_tree.interfaces.flight.database import Cursor, format_qualified_name
 from duckdb_tree.interfaces.flight.messages import get_optional_fields
 from duckdb_tree.interfaces.flight.results import decode_schema
@@ -78,8 +79,13 @@ def _list_tables(cursor: Cursor, command: Any) -> pa.Table:
     if not command.include_schema:
         return tables
     paths = zip(*(column.to_pylist() for column in tables.columns[:3]), strict=True)
-    schemas = [decode_schema(fetch_table_schema_or_empty(cursor, *path)).serialize().to_pybytes() for path in paths]
+    schemas = [_serialize_table_schema(cursor, path) for path in paths]
     return tables.append_column(pa.field("table_schema", pa.binary(), nullable=False), [pa.array(schemas, pa.binary())])
+
+
+def _serialize_table_schema(cursor: Cursor, path: tuple[str, ...]) -> bytes:
+    schema = decode_schema(fetch_table_schema_or_empty(cursor, *path))
+    return annotate_schema(cursor, path, schema).serialize().to_pybytes()
 
 
 def _get_table_path(command: Any, prefix: str = "") -> list[str | None]:

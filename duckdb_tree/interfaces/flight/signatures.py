@@ -6,15 +6,14 @@ import re
 
 import duckdb
 import pyarrow as pa
-from duckdb import _seam  # DuckDB's public API gives neither the types of parameters nor a statement's result type
 from duckdb.sqltypes import BIGINT, DOUBLE, VARCHAR, DuckDBPyType
 
 from duckdb_tree.data.column_matching import fold_case
+from duckdb_tree.interfaces.flight.binder import bind_statement
 from duckdb_tree.interfaces.flight.database import Cursor
 from duckdb_tree.interfaces.flight.statements import Statement
 from duckdb_tree.options import OPTION_SPECS
 
-_UNRESOLVED_TYPE_ID = "unknown"
 _BINDABLE_TYPE_TESTS = pa.types.is_boolean, pa.types.is_floating, pa.types.is_decimal, pa.types.is_binary
 
 # Patterns over `Statement.normalized_sql`, which keeps the first character of an operator and has $a as "$a a".
@@ -27,14 +26,14 @@ _TYPE_BY_DOMAIN = {"integer": BIGINT, "number": DOUBLE, "list": DuckDBPyType("VA
 
 def infer_schemas(cursor: Cursor, statement: Statement) -> tuple[pa.Schema, dict[str, DuckDBPyType]]:
     """Return the result schema, which is empty if only execution can determine it, and the resolved parameter types."""
-    signature = _seam.bind(cursor, statement.parsed)
-    parameter_types = {name: sql_type for name, sql_type in signature.parameters if _is_resolved(sql_type)}
-    if statement.returns_rows and signature.parameters and not all(map(_is_resolved, signature.types)):
+    result_schema, parameter_types = bind_statement(cursor, statement.parsed)
+    if statement.returns_rows and statement.parameter_names and result_schema is None:
         with contextlib.suppress(duckdb.Error):  # NULL is not a valid value for every parameter
-            signature = _seam.bind(cursor, statement.parsed, values=dict.fromkeys(statement.parameter_names))
-    if not (statement.returns_rows and all(map(_is_resolved, signature.types))):
+            null_values = dict.fromkeys(statement.parameter_names)
+            result_schema = bind_statement(cursor, statement.parsed, null_values).result_schema
+    if not statement.returns_rows or result_schema is None:
         return pa.schema([]), parameter_types
-    return _seam.arrow_schema(cursor, signature.names, signature.types), parameter_types
+    return result_schema, parameter_types
 
 
 def build_parameter_schema(cursor: Cursor, statement: Statement, resolved_types: dict[str, DuckDBPyType]) -> pa.Schema:
@@ -43,12 +42,15 @@ def build_parameter_schema(cursor: Cursor, statement: Statement, resolved_types:
     sql_types = [resolved_types.get(name, guessed_types.get(fold_case(name), VARCHAR)) for name in names]
     # Arrow has HUGEINT, the type of every integer sum, as a decimal.
     sql_types = [BIGINT if sql_type.id in ("hugeint", "uhugeint") else sql_type for sql_type in sql_types]
-    fields = _seam.arrow_schema(cursor, names, sql_types) if names else []
-    return pa.schema({field.name: _get_bindable_type(field.type) for field in fields})
+    arrow_types = _fetch_arrow_types(cursor, sql_types)
+    return pa.schema(zip(names, map(_get_bindable_type, arrow_types), strict=True))
 
 
-def _is_resolved(sql_type: DuckDBPyType) -> bool:
-    return str(sql_type.id) != _UNRESOLVED_TYPE_ID
+def _fetch_arrow_types(cursor: Cursor, sql_types: list[DuckDBPyType]) -> list[pa.DataType]:
+    if not sql_types:
+        return []
+    columns = [duckdb.ConstantExpression(None).cast(sql_type) for sql_type in sql_types]
+    return cursor.sql("SELECT 1").select(*columns).to_arrow_table().schema.types
 
 
 def _guess_parameter_types(cursor: Cursor, sql: str) -> dict[str, DuckDBPyType]:

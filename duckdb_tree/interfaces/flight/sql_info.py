@@ -23,6 +23,7 @@ _UNION_FIELDS: dict[type, pa.Field] = {
     dict: pa.field("int32_to_int32_list_map", pa.map_(pa.int32(), pa.list_(pa.int32()))),
 }
 _CASE_INSENSITIVE = 1
+_NO_TRANSACTIONS = 0
 _REPEATABLE_READ = 3  # the standard's nearest level to DuckDB's snapshot isolation
 _MAX_SIZE_CODES = [code for code in range(541, 562) if code != 556]
 
@@ -72,8 +73,6 @@ _DIALECT_ENTRIES: dict[int, object] = {
     540: 0b11,  # UNION and UNION ALL
     **dict.fromkeys(_MAX_SIZE_CODES, _Int64(0)),  # no known limit
     556: False,  # the maximum row size includes BLOBs
-    562: _Int64(_REPEATABLE_READ),  # the default level; the protocol says int32, but the JDBC driver casts it to Long
-    564: 1 << _REPEATABLE_READ,  # all isolation levels
     565: False,  # DDL commits its transaction
     566: False,  # DDL is ignored in a transaction
     567: 0b10,  # result sets are forward-only
@@ -92,6 +91,10 @@ _DIALECT_ENTRIES: dict[int, object] = {
 def build_sql_info(requested_codes: Sequence[int], read_only: bool, limits: ServerLimits, user_agent: str) -> pa.Table:
     """Return the entries for `requested_codes`, or all if it is empty."""
     timeout_milliseconds = int(limits.idle_timeout_seconds * 1000)
+    # The JDBC driver's commit and rollback send nothing, so a tool must not offer them. It has no user agent before
+    # 19.0, so only a client that is known to send them is told that they work.
+    can_roll_back = "ADBC" in user_agent
+    isolation_level = _REPEATABLE_READ if can_roll_back else _NO_TRANSACTIONS
     entries = _DIALECT_ENTRIES | {
         0: "duckdb-tree",  # server name
         1: version("duckdb-tree"),
@@ -108,8 +111,9 @@ def build_sql_info(requested_codes: Sequence[int], read_only: bool, limits: Serv
         501: not read_only,  # can create schemas
         502: not read_only,  # can create tables
         508: sorted(map(str.upper, get_reserved_keywords())),
-        # Whether commit and rollback have an effect. The JDBC driver's send nothing, so a tool must not offer them.
-        563: "JDBC Flight SQL Driver" not in user_agent,
+        562: _Int64(isolation_level),  # the default; the protocol says int32, but the JDBC driver casts it to Long
+        563: can_roll_back,
+        564: 1 << isolation_level,  # all isolation levels
     }
     codes = sorted(code for code in entries if not requested_codes or code in requested_codes)
     values = _create_union_array([entries[code] for code in codes])

@@ -7,7 +7,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from duckdb_tree.data.column_views import ENUM, STRING, UHUGEINT, UNSIGNED, UNSUPPORTED, UUID, ZONED_TIME, Field
+from duckdb_tree.data.column_views import (
+    ENUM,
+    INT128_TYPE,
+    STRING,
+    UHUGEINT,
+    UNSIGNED,
+    UNSUPPORTED,
+    UUID,
+    ZONED_TIME,
+    Field,
+)
 from duckdb_tree.errors import RowTypeError
 from duckdb_tree.interfaces.sql import c_api
 from duckdb_tree.interfaces.sql.c_api import TypeId, api, read_and_free_string
@@ -103,7 +113,7 @@ def _read_field(struct_type: int, field_index: int) -> Field:
     name = read_and_free_string(api.struct_type_child_name(struct_type, field_index))
     logical_type = api.struct_type_child_type(struct_type, field_index)
     type_id = api.get_type_id(logical_type)
-    if type_id == TypeId.DECIMAL:
+    if type_id == TypeId.DECIMAL and api.decimal_width(logical_type) <= INT128_TYPE.precision:
         arrow_type = pa.decimal128(api.decimal_width(logical_type), api.decimal_scale(logical_type))
         field = _create_field(arrow_type, width=_FIELD_BY_TYPE_ID[api.decimal_internal_type(logical_type)].width)
     elif type_id == TypeId.ENUM:

@@ -1,7 +1,7 @@
 """A replay of the calls that Arrow's Flight SQL JDBC driver makes. Each docstring names the Java code that it follows.
 
 The driver decides between a query and an update by the result schema in releases up to 19.0, and by `is_update` in
-later ones. Release 18.3 sends every PreparedStatement.execute as a query.
+20.0. Release 18.3 sends every PreparedStatement.execute as a query, and sets no user agent.
 """
 
 import contextlib
@@ -14,15 +14,16 @@ from pyarrow import flight
 from tests.interfaces.flight.clients import TOKEN, PlainClient
 from tests.interfaces.flight.protocol import decode_fields, encode_fields, fetch_result, pack_message, run_action
 
-DRIVER_VERSIONS = ["18.3", "19.0", "next"]
+DRIVER_VERSIONS = ["18.3", "19.0", "20.0"]
 _MILLISECOND = datetime.timedelta(milliseconds=1)
 _EPOCH = datetime.datetime(1970, 1, 1)
 
 
 class JdbcConnection(PlainClient):
-    def __init__(self, uri, version="next"):
+    def __init__(self, uri, version="20.0"):
         """ArrowFlightSqlClientHandler.Builder.build, with a user name and a password."""
-        super().__init__(uri, generic_options=[("grpc.primary_user_agent", f"JDBC Flight SQL Driver {version}")])
+        options = [("grpc.primary_user_agent", f"JDBC Flight SQL Driver {version}")]
+        super().__init__(uri, generic_options=[] if version == "18.3" else options)
         self.version = version
         self.headers = [self.flight_client.authenticate_basic_token("user", TOKEN)]
 
@@ -53,7 +54,7 @@ class PreparedStatement:
         [response] = run_action(connection, "CreatePreparedStatement", request)
         fields = dict(decode_fields(dict(decode_fields(response))[2]))
         self.result_schema, self.parameter_schema = (pa.ipc.read_schema(pa.py_buffer(fields[i])) for i in (2, 3))
-        self.is_update = bool(fields[4]) if connection.version == "next" else not len(self.result_schema)
+        self.is_update = bool(fields[4]) if connection.version == "20.0" else not len(self.result_schema)
         self._connection, self._handle, self._parameters = connection, fields[1], pa.record_batch({})
 
     def bind_rows(self, rows):

@@ -2,13 +2,16 @@
 
 import datetime
 import decimal
+import sys
 import threading
 
 import pyarrow as pa
 import pytest
 from adbc_driver_manager import Error
 
+from duckdb_tree.interfaces.flight import flight_sql
 from duckdb_tree.interfaces.flight.limits import ServerLimits
+from duckdb_tree.interfaces.flight.sql_info import build_sql_info
 from tests.interfaces.flight.clients import (
     BLOCKING_QUERY,
     DATASET_QUERY,
@@ -309,3 +312,33 @@ def test_least_recently_used_sessions_and_statements_are_evicted(start_server):
             newer_cursor.execute("SELECT 2")
             with pytest.raises(Error, match="prepare it again"):
                 older_cursor.execute("SELECT 1")
+
+
+def test_columns_have_their_type_names_and_nullability(adbc_connection):
+    execute_sql(adbc_connection, "CREATE TABLE t (id INT PRIMARY KEY, price DECIMAL(9, 2) NOT NULL, tags UUID[])")
+    execute_sql(adbc_connection, "CREATE VIEW v AS SELECT price FROM (SELECT 1) LEFT JOIN t ON false")
+    [catalog] = adbc_connection.adbc_get_objects(catalog_filter="memory").read_all().to_pylist()
+    [schema] = catalog["catalog_db_schemas"]
+    columns = [column for table in schema["db_schema_tables"] for column in table["table_columns"]]
+    assert [column["xdbc_type_name"] for column in columns] == ["INTEGER", "DECIMAL(9,2)", "UUID[]", "DECIMAL(9,2)"]
+    assert adbc_connection.adbc_get_table_schema("v").field("price").nullable
+    assert [field.nullable for field in adbc_connection.adbc_get_table_schema("t")] == [False, False, True]
+
+
+def test_adbc_is_told_of_transactions(adbc_connection, monkeypatch):
+    """ADBC has no call that returns this entry, so the test takes the user agent of one that it can make."""
+    tables = []
+
+    def record_all_entries(codes, *arguments):
+        tables.append(build_sql_info([563], *arguments))
+        return build_sql_info(codes, *arguments)
+
+    monkeypatch.setattr(flight_sql, "build_sql_info", record_all_entries)
+    adbc_connection.adbc_get_info()
+    assert tables[0]["value"].to_pylist() == [True]
+
+
+def test_statements_run_without_the_private_binder_of_duckdb(adbc_connection, monkeypatch):
+    monkeypatch.setitem(sys.modules, "duckdb._seam", None)
+    execute_sql(adbc_connection, "CREATE TABLE t AS SELECT range AS a FROM range(5)")
+    assert execute_sql(adbc_connection, "SELECT a FROM t WHERE a > ?", [3]) == [(4,)]

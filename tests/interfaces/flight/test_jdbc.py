@@ -191,8 +191,14 @@ def test_sql_info_has_the_types_that_the_driver_casts_to(jdbc, client):
     functions = {name for (name,) in client.execute_sql("SELECT upper(function_name) FROM duckdb_functions()")}
     assert functions >= {name for code in range(509, 513) for name in entries[code]}
     assert "PIVOT" in entries[508]
-    # The driver's commit and rollback are empty methods.
-    assert (entries[563], dict(get_rows(fetch_result(client, "CommandGetSqlInfo")))[563]) == (False, True)
+
+
+@pytest.mark.parametrize("version", DRIVER_VERSIONS)
+def test_the_driver_is_not_told_of_transactions(server, version):
+    """Its commit and rollback are empty methods."""
+    with JdbcConnection(server.uri, version) as jdbc:
+        entries = dict(get_rows(fetch_result(jdbc, "CommandGetSqlInfo")))
+    assert (entries[562], entries[563], entries[564]) == (0, False, 0b1)
 
 
 def test_setting_the_catalog_keeps_the_schema(jdbc):

@@ -232,3 +232,10 @@ def test_unknown_exchange_path_is_rejected(client):
     for path in ["score", "m"], ["predict", "m", "label"], ["predict_proba"], ["predict_explain", "m", "a", "b"]:
         with pytest.raises(flight.FlightServerError, match=r"use \['predict', model\]"):
             client.open_exchange(*path)[1].read_all()
+
+
+def test_a_decimal_of_more_than_38_digits_is_scored_as_a_double(client):
+    client.execute_sql("CREATE TABLE t AS SELECT i / 10 AS x, i > 50 AS y FROM range(100) r(i)")
+    client.execute_sql("CREATE TABLE wide_model AS FROM train_tree('t', 'y', algorithm := 'bitmap')")
+    rows = pa.table({"x": pa.array(["1.5", "9.5", "1e45"]).cast(pa.decimal256(60, 2))})
+    assert client.predict_table("wide_model", rows)["prediction"].to_pylist() == [False, True, True]

@@ -156,6 +156,17 @@ def test_documentation_examples_run(server, connection, monkeypatch):
     assert namespace["response"]["prediction"] == namespace["batch"]["churned"]
 
 
+def test_documented_connection_ingests_a_chunk_above_the_default_message_size(server, monkeypatch):
+    monkeypatch.setenv("DUCKDB_TREE_TOKEN", TOKEN)
+    page = (DOCS_DIRECTORY / "flight.md").read_text("utf-8")
+    block = re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[0]
+    ids = range(3000)
+    customers = pa.table({"id": ids, "photo": [bytes(8000)] * len(ids), "churned": [index > 999 for index in ids]})
+    namespace = {"customers": customers}
+    exec(re.sub(r"grpc://[\w.:]+", server.uri, block), namespace)
+    assert len(namespace["predictions"]) == len(customers)
+
+
 def test_documentation_states_the_server_limits():
     page, limits = (DOCS_DIRECTORY / "limits.md").read_text("utf-8"), ServerLimits()
     for resource in "calls", "sessions", "prepared statements", "results":
