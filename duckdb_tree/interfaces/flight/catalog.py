@@ -78,14 +78,14 @@ def _list_tables(cursor: Cursor, command: Any) -> pa.Table:
     tables = find_tables(cursor, filters, command.table_types)
     if not command.include_schema:
         return tables
-    paths = zip(*(column.to_pylist() for column in tables.columns[:3]), strict=True)
-    schemas = [_serialize_table_schema(cursor, path) for path in paths]
+    schemas = [_serialize_table_schema(cursor, table) for table in tables.to_pylist()]
     return tables.append_column(pa.field("table_schema", pa.binary(), nullable=False), [pa.array(schemas, pa.binary())])
 
 
-def _serialize_table_schema(cursor: Cursor, path: tuple[str, ...]) -> bytes:
+def _serialize_table_schema(cursor: Cursor, table: dict[str, str]) -> bytes:
+    path = [table["catalog_name"], table["db_schema_name"], table["table_name"]]
     schema = decode_schema(fetch_table_schema_or_empty(cursor, *path))
-    return annotate_schema(cursor, path, schema).serialize().to_pybytes()
+    return annotate_schema(cursor, path, schema, is_view=table["table_type"] == "VIEW").serialize().to_pybytes()
 
 
 def _get_table_path(command: Any, prefix: str = "") -> list[str | None]:

@@ -5,14 +5,15 @@ import pyarrow as pa
 from duckdb_tree.interfaces.flight.database import Cursor, format_qualified_name
 
 
-def annotate_schema(cursor: Cursor, path: tuple[str, ...], schema: pa.Schema) -> pa.Schema:
+def annotate_schema(cursor: Cursor, path: list[str], schema: pa.Schema, is_view: bool) -> pa.Schema:
     """Add nullability and Flight SQL's column metadata to the `schema` of the table or view at `path`."""
     if not len(schema):  # a view that no longer binds
         return schema
     columns = cursor.execute(f"DESCRIBE {format_qualified_name(*path)}").fetchall()
     fields = []
     for field, (_, type_name, allows_null, *_) in zip(schema, columns, strict=True):
-        fields.append(_annotate_field(field, type_name, is_nullable=allows_null == "YES"))
+        is_nullable = is_view or allows_null == "YES"  # DESCRIBE keeps a NOT NULL even through a view's outer join
+        fields.append(_annotate_field(field, type_name, is_nullable))
     return pa.schema(fields)
 
 
