@@ -29,6 +29,12 @@ class ForeignTree:
     cover: Array  # float64: a leaf's weight in the library's own Shapley values
     score_index: int  # the raw score that the tree adds to
 
+    def find_numerical_splits(self) -> Array:
+        """Return the int64 nodes that compare with a threshold."""
+        is_numerical_split = self.children[:, 0] != -1
+        is_numerical_split[list(self.category_codes)] = False
+        return is_numerical_split.nonzero()[0]
+
     def swap_children(self, node: int) -> None:
         self.children[node] = self.children[node, 1], self.children[node, 0]
         self.missing_goes_first[node] ^= True
@@ -65,6 +71,11 @@ class ForeignModel:
     category_values: dict[int, list[Any]]  # by feature: the value of each code, where the file records it
     zero_as_missing_features: set[int] = field(default_factory=set)
     covers_are_row_counts: bool = False
+    missing_value: float | None = None  # a number that is missing in every feature, after rounding to float32
+    predicts_rate: bool = False  # with the logit link: a regression model, unless the caller passes labels
+    saved_labels: list[Any] | None = None
+    # The categorical features whose codes may stand for values that the file does not record.
+    undecoded_features: set[int] = field(default_factory=set)
 
 
 def require_valid(condition: Any, reason: str) -> None:

@@ -13,18 +13,21 @@ from duckdb_tree.conversion.foreign_model import (
     UnsupportedModelError,
     require_supported_size,
     require_valid,
+    require_within_limit,
 )
-from duckdb_tree.errors import Argument, TreeError, suggest_name
+from duckdb_tree.conversion.lightgbm_categories import assign_category_lists
+from duckdb_tree.limits import MAX_IMPORTED_CATEGORIES
 from duckdb_tree.model.model import ZERO_TOLERANCE
 from duckdb_tree.runtime.jit import Array
 
+_RATE_OBJECTIVES = ("cross_entropy", "xentropy")  # the second is its name in early releases
 _OBJECTIVES_BY_LINK = {
     "identity": (
         *("regression", "regression_l1", "huber", "fair", "quantile", "mape"),
         *("lambdarank", "rank_xendcg", "custom"),
     ),
     "log": ("poisson", "gamma", "tweedie"),
-    "logit": ("binary", "cross_entropy"),
+    "logit": ("binary", *_RATE_OBJECTIVES),
     "softmax": ("multiclass",),
 }
 _LINK_BY_OBJECTIVE = {name: link for link, names in _OBJECTIVES_BY_LINK.items() for name in names}
@@ -32,13 +35,15 @@ _LINK_BY_OBJECTIVE = {name: link for link, names in _OBJECTIVES_BY_LINK.items() 
 _IS_CATEGORICAL, _DEFAULT_LEFT, _MISSING_TYPE_SHIFT = 1, 2, 2
 _MISSING_NONE, _MISSING_ZERO, _MISSING_NAN = range(3)
 _PANDAS_KEY = "pandas_categorical:"
+_END_OF_TREES_PATTERN = re.compile(r"\n(?:end of trees|feature importances:)\n")  # early releases have only the second
 
 
 def read_lightgbm_model(text: str, categorical_names: Sequence[str] | None) -> ForeignModel:
     """`categorical_names` are the features that had pandas' category dtype, if the caller knows them."""
-    body, _, trailer = text.replace("\r\n", "\n").partition("\nend of trees\n")
-    parameters, separator, tail = trailer.partition("\nend of parameters")
-    require_valid(separator, f"it lacks the line 'end of {'parameters' if trailer else 'trees'}'")
+    body, *trailers = _END_OF_TREES_PATTERN.split(text.replace("\r\n", "\n"), maxsplit=1)
+    require_valid(trailers, "it lacks the line 'end of trees'")
+    trailer = trailers[0]
+    category_lists = _read_category_lists(trailer)
     header, *tree_sections = map(_parse_fields, re.split(r"\nTree=\d+\n", body))
     objective, *objective_options = header.get("objective", "custom").split()
     feature_names, score_count = header["feature_names"].split(" "), int(header["num_tree_per_iteration"])
@@ -48,7 +53,10 @@ def read_lightgbm_model(text: str, categorical_names: Sequence[str] | None) -> F
     if "sqrt" in objective_options:
         raise UnsupportedModelError("the option reg_sqrt", "train it on the target's square root instead")
     require_supported_size(len(feature_names), score_count)
-    require_valid(len(header["tree_sizes"].split()) == len(tree_sections), "tree_sizes lists another number of trees")
+    if "tree_sizes" in header:  # LightGBM needs it only to load trees in parallel
+        require_valid(len(header["tree_sizes"].split()) == len(tree_sections), "tree_sizes has another tree count")
+    category_count = sum(int(np.bitwise_count(_parse_bitset_words(fields)).sum()) for fields in tree_sections)
+    require_within_limit(category_count, MAX_IMPORTED_CATEGORIES, "categories in all splits")
 
     is_forest = "average_output" in header
     scale = float(dict(option.split(":") for option in objective_options).get("sigmoid", 1))
@@ -67,9 +75,10 @@ def read_lightgbm_model(text: str, categorical_names: Sequence[str] | None) -> F
         baseline=baseline,
         feature_names=feature_names,
         trees=trees,
-        category_values=_assign_category_lists(_read_category_lists(tail), header, parameters, categorical_names),
+        category_values=assign_category_lists(category_lists, header, trailer, trees, categorical_names),
         zero_as_missing_features=_find_zero_as_missing_features(tree_sections, trees),
         covers_are_row_counts=True,
+        predicts_rate=objective in _RATE_OBJECTIVES,
     )
 
 
@@ -91,12 +100,8 @@ def _read_tree(fields: dict[str, str], score_index: int, scale: float) -> Foreig
     split_count, leaf_count = len(left), int(fields["num_leaves"])
     require_valid(len(leaf_values) == leaf_count == split_count + 1, "a tree does not have num_leaves leaves")
 
-    is_categorical, category_codes = decision_type & _IS_CATEGORICAL != 0, {}
-    if is_categorical.any():
-        offsets, words = _parse_array(fields, "cat_boundaries", np.int64), _parse_array(fields, "cat_threshold", "<u4")
-        for node in is_categorical.nonzero()[0].tolist():
-            bitset = words[offsets[int(threshold[node])] : offsets[int(threshold[node]) + 1]]
-            category_codes[node] = np.unpackbits(bitset.view(np.uint8), bitorder="little").nonzero()[0]
+    is_categorical = decision_type & _IS_CATEGORICAL != 0
+    category_codes = _read_bitsets(fields, is_categorical.nonzero()[0], threshold)
     # LightGBM reads any value within ZERO_TOLERANCE as 0, and a missing value too unless the split has a missing type.
     zero_threshold = np.where(threshold < 0, np.nextafter(-ZERO_TOLERANCE, -1), ZERO_TOLERANCE)
     threshold = np.where(abs(threshold) <= ZERO_TOLERANCE, zero_threshold, threshold)
@@ -115,6 +120,27 @@ def _read_tree(fields: dict[str, str], score_index: int, scale: float) -> Foreig
     )
 
 
+def _parse_bitset_words(fields: dict[str, str]) -> Array:
+    return np.array(fields.get("cat_threshold", "").split(), "<u4")
+
+
+def _read_bitsets(fields: dict[str, str], splits: Array, threshold: Array) -> dict[int, Array]:
+    """Return the codes of each categorical split, whose `threshold` is the index of its bitset."""
+    if not len(splits):
+        return {}
+    offsets = _parse_array(fields, "cat_boundaries", np.int64)
+    words = _parse_bitset_words(fields)
+    bitset_indices = threshold[splits].astype(np.int64)
+    # LightGBM writes a bitset for each split. Shared ones would expand to far more than the file's size.
+    require_valid(len(np.unique(bitset_indices)) == len(splits), "several splits share one bitset of categories")
+    require_valid(bitset_indices.min() >= 0 and (np.diff(offsets, prepend=0) >= 0).all(), "bitsets overlap")
+    category_codes = {}
+    for node, index in zip(splits.tolist(), bitset_indices.tolist(), strict=True):
+        bitset = words[offsets[index] : offsets[index + 1]]
+        category_codes[node] = np.unpackbits(bitset.view(np.uint8), bitorder="little").nonzero()[0]
+    return category_codes
+
+
 def _find_zero_as_missing_features(tree_sections: list[dict[str, str]], trees: list[ForeignTree]) -> set[int]:
     """The missing type belongs to a split. A feature's splits differ in it only if training was continued."""
     features: set[int] = set()
@@ -131,37 +157,10 @@ def _find_zero_as_missing_features(tree_sections: list[dict[str, str]], trees: l
     return features
 
 
-def _read_category_lists(tail: str) -> list[list[Any]]:
-    """Only the Python package writes this last line."""
-    last_line = tail.strip().rpartition("\n")[2]
-    if last_line in ("", "end of parser"):
+def _read_category_lists(trailer: str) -> list[list[Any]]:
+    """`trailer` follows the trees. Only the Python package writes its last line, and early releases no parameters."""
+    last_line = trailer.strip().rpartition("\n")[2]
+    if last_line in ("end of parameters", "end of parser"):
         return []
-    require_valid(last_line.startswith(_PANDAS_KEY), "its last line is incomplete")
+    require_valid(last_line.startswith(_PANDAS_KEY), "it lacks the line 'end of parameters', or a whole line after it")
     return json.loads(last_line.removeprefix(_PANDAS_KEY)) or []
-
-
-def _assign_category_lists(
-    lists: list[list[Any]], header: dict[str, str], parameters: str, categorical_names: Sequence[str] | None
-) -> dict[int, list[Any]]:
-    """The file has a list for each column of pandas' category dtype, but does not say which columns those were.
-
-    By default they are the categorical features, but an ordered one is numerical, and an integer can be categorical.
-    """
-    names = header["feature_names"].split(" ")
-    if categorical_names is not None:
-        file_names = [name.replace(" ", "_") for name in categorical_names]
-        if unknown_names := [name for name in file_names if name not in names]:
-            reason = t"{Argument('categorical')} has {unknown_names[0]!r}, which is not a feature in the file"
-            raise TreeError(reason, suggest_name(unknown_names[0], names))
-        features = set(map(names.index, file_names))
-    elif lists:
-        # A categorical feature's info lists its codes. A numerical one's is a range, and a constant one's is 'none'.
-        features = {index for index, info in enumerate(header["feature_infos"].split(" ")) if info[0] not in "[n"}
-        if declared := re.search(r"^\[categorical_feature: (\d+(?:,\d+)*)\]$", parameters, re.MULTILINE):
-            features.update(map(int, declared[1].split(",")))
-    else:
-        return {}
-    if len(features) != len(lists):
-        reason = t"the file has category names for {len(lists)} features, but {len(features)} are categorical"
-        raise TreeError(reason, t"list those that had pandas' category dtype in {Argument('categorical')}")
-    return dict(zip(sorted(features), lists, strict=True))

@@ -84,22 +84,40 @@ class _ModelFormatter:
 
     def _format_boosted_model(self, class_index: int | None) -> str:
         """The arithmetic is that of prediction/boosting.py."""
-        model, dialect, labels, scores = self._model, self._dialect, self._labels, []
-        assert model.boosting
-        for score, baseline in enumerate(model.boosting.baseline):
-            roots = self._nodes.roots[model.tree_scores == score]
-            trees = self._format_trees(roots, lambda leaf: dialect.format_double(self._nodes.value.item(leaf)))
-            scores.append(dialect.format_sum([dialect.format_double(baseline), *trees]))
-        link, limit = model.boosting.link, dialect.format_double(MAX_LOG_ODDS)
-        if model.is_regression:
-            return dialect.format_exp(scores[0]) if link == "log" else scores[0]
+        assert self._model.boosting
+        link = self._model.boosting.link
+        dialect = self._dialect
+        scores = self._format_raw_scores(self._model.boosting.baseline)
+        if link == "identity":
+            return scores[0]
+        if link == "log":
+            return dialect.format_exp(scores[0])
+        if link == "log1p":
+            return f"({dialect.format_exp(scores[0])} - 1)"
         if link == "logit":
-            if class_index is None:
-                return f"CASE WHEN {scores[0]} > 0 THEN {labels[1]} ELSE {labels[0]} END"
-            return f"(1 / (1 + exp({'-' * class_index}least(greatest({scores[0]}, -{limit}), {limit}))))"
+            return self._format_logit_output(scores[0], class_index)
         if class_index is None:
-            return dialect.format_best_label(dialect.format_array(scores), labels)
+            return dialect.format_best_label(dialect.format_array(scores), self._labels)
         return dialect.format_softmax(dialect.format_array(scores), class_index, -MAX_LOG_ODDS)
+
+    def _format_raw_scores(self, baselines: tuple[float, ...]) -> list[str]:
+        format_double = self._dialect.format_double
+        scores = []
+        for score_index, baseline in enumerate(baselines):
+            roots = self._nodes.roots[self._model.tree_scores == score_index]
+            trees = self._format_trees(roots, lambda leaf: format_double(self._nodes.value.item(leaf)))
+            scores.append(self._dialect.format_sum([format_double(baseline), *trees]))
+        return scores
+
+    def _format_logit_output(self, score: str, class_index: int | None) -> str:
+        """`score` is the log odds of a rate, or of the second class."""
+        if class_index is None:
+            return f"CASE WHEN {score} > 0 THEN {self._labels[1]} ELSE {self._labels[0]} END"
+        limit = self._dialect.format_double(MAX_LOG_ODDS)
+        log_odds = f"least(greatest({score}, -{limit}), {limit})"
+        if self._model.is_regression or class_index == 1:
+            return f"(1 / (1 + exp(-{log_odds})))"
+        return f"(1 / (1 + exp({log_odds})))"
 
     def _format_soft_vote(self) -> str:
         """Each tree yields a row number in a matrix of the distinct probability vectors."""

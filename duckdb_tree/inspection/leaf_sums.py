@@ -65,7 +65,7 @@ def _iter_sums(model: Model) -> Iterator[tuple[float, ...]]:
     if not (boosting := model.boosting):
         for column in range(max(len(model.classes), 1)):
             yield 0, model.tree_count, column, 0.0, model.tree_count
-    elif boosting.link == "logit":  # the log odds of the first class are minus the second's
+    elif boosting.link == "logit" and model.classes:  # the log odds of the first class are minus the second's
         for divisor in (-1, 1):
             yield 0, model.tree_count, 0, boosting.baseline[0], divisor
     else:

@@ -9,7 +9,8 @@ from duckdb_tree.model.class_statistics import ClassStatistics
 from duckdb_tree.model.tree import Tree
 from duckdb_tree.runtime.jit import Array
 
-LINKS = ("identity", "log", "logit", "softmax")
+LINKS = ("identity", "log", "logit", "softmax", "log1p")
+REGRESSION_LINKS = ("identity", "log", "log1p", "logit")
 # Log odds are clamped to this magnitude, the largest integer at which no probability rounds to 1.
 MAX_LOG_ODDS = 36.0
 
@@ -18,7 +19,7 @@ MAX_LOG_ODDS = 36.0
 class Boosting:
     """A raw score is its baseline plus, in tree order, the `value` of the row's leaf in each of its trees."""
 
-    link: str  # 'identity' or 'log' for regression, 'logit' for the second of two classes, or 'softmax'
+    link: str  # one of REGRESSION_LINKS, 'logit' for the second of two classes, or 'softmax'
     baseline: tuple[float, ...]  # one for each class with 'softmax', and otherwise one in all
 
 

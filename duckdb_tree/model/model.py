@@ -12,6 +12,7 @@ from duckdb_tree.data.casts import canonicalize_label
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.errors import TreeError, format_list
 from duckdb_tree.model.boosting import Boosting
+from duckdb_tree.model.float32 import find_rounding_range
 from duckdb_tree.model.naive_bayes import NaiveBayesLeaves
 from duckdb_tree.model.tree import Tree
 from duckdb_tree.runtime.arrays import get_list_lengths, to_numpy
@@ -62,10 +63,16 @@ class Model:
         return "imported_from" in self.training_info
 
     @property
-    def zero_as_missing_features(self) -> set[int]:
-        """The indices of the features whose values within ZERO_TOLERANCE of 0 are missing."""
+    def missing_ranges(self) -> dict[int, tuple[float, float]]:
+        """By feature index, the closed range of numbers that an imported model treats as missing."""
+        if "missing_value" in self.training_info:
+            bounds = find_rounding_range(self.training_info["missing_value"])
+            return {index: bounds for index, column in enumerate(self.features) if not column.is_categorical}
         names = set(self.training_info.get("zero_as_missing", ()))
-        return {index for index, column in enumerate(self.features) if column.name in names} if names else set()
+        if not names:
+            return {}
+        bounds = -ZERO_TOLERANCE, ZERO_TOLERANCE
+        return {index: bounds for index, column in enumerate(self.features) if column.name in names}
 
     @property
     def has_row_counts(self) -> bool:

@@ -10,7 +10,7 @@ from duckdb_tree.data import literals
 from duckdb_tree.data.column_types import Column, TypeCategory
 from duckdb_tree.data.floats import convert_thresholds
 from duckdb_tree.model.conditions import format_category_test, format_column_expression
-from duckdb_tree.model.model import ZERO_TOLERANCE, Model
+from duckdb_tree.model.model import Model
 from duckdb_tree.model.tree import CATEGORICAL, THRESHOLD
 
 _MAX_EXACT_PRECISION = 15  # a DECIMAL of at most this many digits compares as its DOUBLE value does
@@ -63,10 +63,12 @@ class PredicateFormatter:
 
     With `strict`, predicates are longer, but also hold if the column has a collation or another numeric or text type
     than in training, and for timestamps so remote that a double cannot resolve their microseconds.
-    `is_imported` and `zero_is_missing` are as in `Model`.
+    `is_imported` and `missing_range` are as in `Model`.
     """
 
-    def __init__(self, column: Column, strict: bool, is_imported: bool, zero_is_missing: bool) -> None:
+    def __init__(
+        self, column: Column, strict: bool, is_imported: bool, missing_range: tuple[float, float] | None
+    ) -> None:
         self._column, self._strict, type_category = column, strict, column.type_category
         self._is_imported = is_imported
         self._may_be_nan = type_category is TypeCategory.NUMBER and (strict or column.decimal_places is None)
@@ -76,10 +78,10 @@ class PredicateFormatter:
         )
         self._name = self._format_name()
         self._expression = self._format_expression()
-        if zero_is_missing:
-            tolerance = self._format_double(ZERO_TOLERANCE)
-            is_nonzero = f"{self._name} NOT BETWEEN -{tolerance} AND {tolerance}"
-            self._name = self._expression = f"CASE WHEN {is_nonzero} THEN {self._name} END"
+        if missing_range:
+            lower_bound, upper_bound = map(self._format_double, missing_range)
+            is_present = f"{self._name} NOT BETWEEN {lower_bound} AND {upper_bound}"
+            self._name = self._expression = f"CASE WHEN {is_present} THEN {self._name} END"
         self._get_bound_literal = functools.cache(self._format_bound)
         self._get_category_literal = functools.cache(self._format_category)
 
@@ -170,9 +172,9 @@ def create_predicate_formatters(
     model: Model, strict: bool, formatter_class: type[PredicateFormatter] = PredicateFormatter
 ) -> dict[int, PredicateFormatter]:
     """Return a formatter for each used feature, by feature index."""
-    zero_as_missing_features = model.zero_as_missing_features
+    missing_ranges = model.missing_ranges
     return {
-        index: formatter_class(model.features[index], strict, model.is_imported, index in zero_as_missing_features)
+        index: formatter_class(model.features[index], strict, model.is_imported, missing_ranges.get(index))
         for index in model.used_features.tolist()
     }
 

@@ -8,7 +8,7 @@ from duckdb_tree.model.boosting import LINKS, MAX_LOG_ODDS
 from duckdb_tree.model.model import Model
 from duckdb_tree.runtime.jit import Array, jit_inline, jit_internal
 
-_LOG, _LOGIT, _SOFTMAX = map(LINKS.index, ("log", "logit", "softmax"))
+_LOG, _LOG1P, _LOGIT, _SOFTMAX = map(LINKS.index, ("log", "log1p", "logit", "softmax"))
 
 
 class RawScores(NamedTuple):
@@ -23,7 +23,9 @@ class RawScores(NamedTuple):
     def from_model(cls, model: Model) -> RawScores:
         if not (boosting := model.boosting):
             return cls(0, np.empty(0), np.empty(0, np.uint16), np.empty(0))
-        baselines = np.array((0.0,) * (boosting.link == "logit") + boosting.baseline)
+        baselines = np.array(boosting.baseline)
+        if boosting.link == "logit" and not model.is_regression:
+            baselines = np.append(0.0, baselines)
         nodes = model.nodes
         return cls(LINKS.index(boosting.link), baselines, nodes.predicted_class[nodes.roots], nodes.outputs.ravel())
 
@@ -49,9 +51,13 @@ def apply_inverse_link(link: int, sums: Array) -> None:
         scores = sums[row]
         if link == _LOG:
             scores[0] = np.exp(scores[0])
+        elif link == _LOG1P:
+            scores[0] = np.exp(scores[0]) - 1  # SQL has no expm1
         elif link == _LOGIT:
-            log_odds = min(max(scores[1], -MAX_LOG_ODDS), MAX_LOG_ODDS)
-            scores[0], scores[1] = 1 / (1 + np.exp(log_odds)), 1 / (1 + np.exp(-log_odds))
+            log_odds = min(max(scores[-1], -MAX_LOG_ODDS), MAX_LOG_ODDS)
+            scores[-1] = 1 / (1 + np.exp(-log_odds))
+            if len(scores) == 2:  # a rate has one output
+                scores[0] = 1 / (1 + np.exp(log_odds))
         elif link == _SOFTMAX:
             max_score, total = -np.inf, 0.0
             for score in scores:

@@ -55,15 +55,16 @@ def compile_model(model: Model, input_types: list[pa.DataType]) -> CompiledModel
     if not model.is_imported:
         _convert_float_thresholds(model, input_types, nodes, tables)
     is_dense = tree.has_dense_outputs or bool(tables)
-    zero_is_missing = np.zeros(len(model.features), bool)
-    zero_is_missing[list(model.zero_as_missing_features)] = True
+    missing_ranges = np.full((len(model.features), 2), np.nan)
+    for feature, bounds in model.missing_ranges.items():
+        missing_ranges[feature] = bounds
     return CompiledModel(
         nodes=nodes,
         roots=tree.roots.astype(np.uint32),
         branchless_depths=_choose_branchless_depths(tree, nodes),
         left_categories=left_categories,
         dictionary=dictionary.hash_table,
-        zero_is_missing=zero_is_missing[model.used_features],
+        missing_ranges=missing_ranges[model.used_features],
         node_classes=tree.predicted_class,
         node_values=tree.outputs if is_dense and not model.boosting else np.empty((0, max(len(model.classes), 1))),
         class_frequencies=None if is_dense else tree.class_frequencies,

@@ -6,7 +6,6 @@ import numpy as np
 
 from duckdb_tree.data.dictionary import HashTable, read_column
 from duckdb_tree.data.numbers import count_missing
-from duckdb_tree.model.model import ZERO_TOLERANCE
 from duckdb_tree.model.smoothing import ClassFrequencies, fill_path_probabilities
 from duckdb_tree.prediction.boosting import RawScores, add_leaf_scores, apply_inverse_link, start_raw_scores
 from duckdb_tree.prediction.naive_bayes import (
@@ -48,7 +47,7 @@ class CompiledModel(NamedTuple):
     branchless_depths: Array  # int64 (tree_count,): number of top levels traversed without testing for a leaf
     left_categories: Array  # float64: category ids, ascending in each SORTED_SET split
     dictionary: HashTable
-    zero_is_missing: Array  # bool (input_count,)
+    missing_ranges: Array  # float64 (input_count, 2): as in `Model`, or NaN
     node_classes: Array  # uint16 (node_count,)
     node_values: Array  # float64 (node_count, output_count), or no rows with `class_frequencies` or boosting
     value_divisor: int
@@ -146,8 +145,11 @@ def read_inputs(model: CompiledModel, column_views: Array, start: int, count: in
     for index in range(len(column_views)):
         tile = inputs[index, :count]
         read_column(column_views[index], index, start, model.dictionary, FALSE, tile)
-        for row in range(count if model.zero_is_missing[index] else 0):
-            tile[row] = np.nan if abs(tile[row]) <= ZERO_TOLERANCE else tile[row]
+        min_missing = model.missing_ranges[index, 0]
+        max_missing = model.missing_ranges[index, 1]
+        if not np.isnan(min_missing):
+            for row in range(count):
+                tile[row] = np.nan if min_missing <= tile[row] <= max_missing else tile[row]
         has_categories |= column_views[index].is_categorical != 0
         has_missing |= count_missing(tile) > 0
     return has_missing, has_categories

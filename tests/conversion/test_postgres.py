@@ -2,6 +2,7 @@
 
 import lightgbm
 import pytest
+import xgboost
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from psycopg import sql
@@ -140,6 +141,18 @@ def test_boosted_links_overflow_and_underflow_without_an_error(connection, postg
     assert_postgres_matches_predictions(connection, postgres, list(map(str, CLASSES_BY_LINK[link])))
     if (link, value_scale) == ("log", 900):
         assert {0, float("inf")} <= set(fetch_column(connection, "SELECT predict('m', t) FROM t"))
+
+
+@pytest.mark.parametrize("objective", ["reg:logistic", "reg:squaredlog1perror"])
+def test_imported_regression_links_and_a_missing_value(connection, postgres, tmp_path, objective):
+    connection.execute("CREATE TABLE t AS SELECT (i % 9 - 4)::DOUBLE AS x FROM range(90) r(i)")
+    values = connection.sql("FROM t").df()
+    estimator = xgboost.XGBRegressor(objective=objective, n_estimators=3, missing=-2, n_jobs=1)
+    estimator.fit(values, values["x"] % 3 / 3).save_model(tmp_path / "model.json")
+    connection.execute(f"CREATE TABLE m AS FROM import_model('{tmp_path}/model.json', missing := -2)")
+    connection.execute("INSERT INTO t VALUES (NULL), ('nan'), (-2.00000001)")
+    copy_table(connection, postgres)
+    assert_postgres_matches_predictions(connection, postgres, [])
 
 
 def test_an_imported_model_in_which_zero_is_missing(connection, postgres, tmp_path):

@@ -89,4 +89,4 @@ def _save_lightgbm_model(features, target, directory):
 
     parameters = {"num_leaves": 6, "min_data_in_leaf": 1, "min_data_per_group": 1, "num_threads": 1, "verbose": -1}
     lightgbm.train(parameters, lightgbm.Dataset(features, target), 3).save_model(path := directory / "model.txt")
-    return f"import_model('{path}', target := 'y')"
+    return f"import_model('{path}', target := 'y', categorical := {list(features.select_dtypes('category'))})"

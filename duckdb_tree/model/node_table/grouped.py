@@ -154,8 +154,8 @@ class _GroupSplitter:
         nodes, rows = self._slice_groups(groups)
         outputs = self._compute_probabilities(nodes, groups) if nodes.class_count else nodes.outputs
         stored_value = self._columns["stored_value"][rows] if "stored_value" in self._columns else None
-        boosting, node_ids = self._headers[groups.start]["boosting"], self._columns["node_id"][rows]
-        validate_outputs(nodes, boosting, node_ids, stored_value, outputs)
+        node_ids = self._columns["node_id"][rows]
+        validate_outputs(nodes, self._headers[groups.start], node_ids, stored_value, outputs)
         return GroupRun(groups, outputs)
 
     def create_model(self, group: int) -> Model:

@@ -9,7 +9,7 @@ from typing import Any
 from duckdb_tree.data.column_types import Column, TypeCategory
 from duckdb_tree.errors import TreeError
 from duckdb_tree.limits import MAX_CLASSES, MAX_COLUMNS, MAX_SMOOTHING
-from duckdb_tree.model.boosting import Boosting
+from duckdb_tree.model.boosting import REGRESSION_LINKS, Boosting
 from duckdb_tree.model.feature_summary import SUMMARY_KEY
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.node_table.schema import FORMAT_VERSION
@@ -111,6 +111,7 @@ def _parse_info(info: dict[str, Any]) -> dict[str, Any]:
         and len(features) <= MAX_COLUMNS
         and len(set(classes)) == len(classes) <= MAX_CLASSES
         and set(info.get("zero_as_missing", ())) <= {column.name for column in features if not column.is_categorical}
+        and math.isfinite(info.get("missing_value", 0))
         and bool(classes) == target.is_categorical
         and info["rows_skipped"] >= 0
         and len(prior) == max(len(classes), 1)
@@ -132,7 +133,7 @@ def _parse_info(info: dict[str, Any]) -> dict[str, Any]:
 
 def _parse_boosting(info: dict[str, Any], class_count: int) -> Boosting:
     link, baseline = info["link"], info["baseline"] if isinstance(info["baseline"], list) else [info["baseline"]]
-    links = ("identity", "log") if not class_count else ("logit", "softmax") if class_count == 2 else ("softmax",)
+    links = REGRESSION_LINKS if not class_count else ("logit", "softmax") if class_count == 2 else ("softmax",)
     if link not in links:
         raise InvalidModelError(f"its info has the link {link!r}, which does not apply to {class_count} classes")
     score_count = class_count if link == "softmax" else 1

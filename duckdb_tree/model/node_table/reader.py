@@ -70,7 +70,7 @@ class NodeTableReader:
         kind, features, options = header["kind"], header["features"], header["training_info"]["options"]
         nodes, categories = read_nodes(columns, header.pop("tree_count"), features, allow_multiway=kind == "nbtree")
         nodes = replace(nodes, smoothing=options.get("smoothing", 0))
-        validate_outputs(nodes, header["boosting"], columns["node_id"], columns.get("stored_value"))
+        validate_outputs(nodes, header, columns["node_id"], columns.get("stored_value"))
         release_free_memory(nodes.node_count)
         has_naive_bayes = "likelihoods" in columns
         return Model(

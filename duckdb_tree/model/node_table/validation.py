@@ -1,11 +1,11 @@
 """The checks that the parts of the node-table reader share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from duckdb_tree.errors import TreeError, format_list
-from duckdb_tree.model.boosting import Boosting
 from duckdb_tree.model.tree import Tree
 from duckdb_tree.runtime.jit import Array
 
@@ -32,14 +32,15 @@ def require_columns(column_names: Sequence[str], required_names: Sequence[str]) 
 
 
 def validate_outputs(
-    nodes: Tree, boosting: Boosting | None, node_ids: Array, stored_value: Array | None, outputs: Array | None = None
+    nodes: Tree, header: dict[str, Any], node_ids: Array, stored_value: Array | None, outputs: Array | None = None
 ) -> None:
     """Reject a `prediction` or `value` that contradicts the other columns, as after an edit to one of them.
 
-    `outputs`, if it is passed, replaces `nodes.outputs`.
+    `header` is the result of `read_info`. `outputs`, if it is passed, replaces `nodes.outputs`.
     """
-    if boosting:
-        expected_classes = 1 if boosting.link == "logit" else nodes.predicted_class[nodes.roots][nodes.tree_index]
+    if boosting := header["boosting"]:
+        is_binary = boosting.link == "logit" and header["classes"]
+        expected_classes = 1 if is_binary else nodes.predicted_class[nodes.roots][nodes.tree_index]
         is_valid = nodes.predicted_class == expected_classes
         require_nodes(node_ids, is_valid, "has a prediction that is not the class that its tree adds to")
     if not nodes.class_count:

@@ -117,14 +117,15 @@ def test_grouped_model_matches_sql(client, training_call, task):
     assert client.predict_table("m", client.fetch_table("FROM t"))["prediction"].null_count == 9
 
 
-def test_imported_model_matches_sql(start_server, tmp_path):
+@pytest.mark.parametrize(("objective", "task"), [("binary", "binary"), ("cross_entropy", "regression")])
+def test_imported_model_matches_sql(start_server, tmp_path, objective, task):
     with PlainClient(start_server(data_directory=tmp_path).uri) as client:
         client.execute_sql(f"CREATE TABLE t AS SELECT id, x, y::INT AS y FROM ({DATASET_QUERY})")
         rows = client.fetch_table("FROM t").to_pandas()
-        parameters = {"objective": "binary", "verbose": -1, "num_threads": 1}
+        parameters = {"objective": objective, "verbose": -1, "num_threads": 1}
         lightgbm.train(parameters, lightgbm.Dataset(rows[["id", "x"]], rows["y"]), 3).save_model(tmp_path / "m.txt")
         client.execute_sql(f"CREATE TABLE m AS FROM import_model('{tmp_path}/m.txt')")
-        assert_exchanges_match_sql(client, "binary", "t")
+        assert_exchanges_match_sql(client, task, "t")
 
 
 def assert_exchanges_match_sql(client, task, source):
