@@ -34,10 +34,11 @@ def build_csv_query(
     connection: duckdb.DuckDBPyConnection, path: str, flags: dict[str, Any], names: Collection[str], choose: TypeChooser
 ) -> str:
     """Return a query for a file's rows. Any of `names` marks the header. The query does not sniff the file again."""
-    settings = _READER_SETTINGS | flags | {"nullstr": [*_BLANK_CELLS, *flags.get("nullstr", [])]}
+    markers = flags.get("nullstr", [])
+    settings: dict[str, Any] = _READER_SETTINGS | flags | {"nullstr": [*_BLANK_CELLS, *markers]}
     settings = {"header": True} | _detect_layout(connection, path, settings, set(map(str.lower, names))) | settings
-    if flags.get("nullstr"):
-        settings["nullstr"] = settings["nullstr"] + _find_padded_markers(connection, path, settings, flags["nullstr"])
+    if markers:
+        settings["nullstr"] += _find_padded_markers(connection, path, settings, markers)
     sniffed = _sniff_csv(connection, path, sample_size=-1, **settings)
     detected = {name: sniffed[key].replace("(empty)", "") for name, key in _SNIFFED_SETTINGS.items() if sniffed[key]}
     settings = detected | settings | {"auto_detect": False}
