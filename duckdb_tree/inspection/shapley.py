@@ -1,6 +1,7 @@
 """Exact, path-dependent Shapley values (Lundberg and others, 2020): the kernel's model, and its tasks for threads."""
 
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.jit import Array, jit_kernel, to_int64
 
 _MIN_COST_PER_TASK = 2_000_000  # a node takes about a nanosecond for each row, which is the unit of cost
+_MAX_NODES_PER_CALL = 100_000  # a query can be interrupted only between calls of the kernel
 
 
 class ShapleyAttribution:
@@ -57,7 +59,15 @@ class ShapleyAttribution:
                 node_values = self._compute_class_probabilities(own_sums["column"].item(0))
                 own_sums["value_width"], own_sums["column"] = 1, 0
             model, scratch = self._kernel_model, ShapleyScratch.allocate_buffers(self._kernel_model)
-            fill_shapley_values(model, own_sums, node_values, inputs, rows, scratch, baselines, contributions)
+            total_baselines = np.zeros(len(rows))
+            total_contributions = np.zeros((len(rows), len(inputs)))
+            for partial_sums in self._iter_partial_sums(own_sums):
+                context.raise_if_cancelled()
+                fill_shapley_values(model, partial_sums, node_values, inputs, rows, scratch, baselines, contributions)
+                total_baselines += baselines[rows]
+                total_contributions += contributions[rows]
+            baselines[rows] = total_baselines
+            contributions[rows] = total_contributions
 
         tree_count = (sums["tree_stop"] - sums["tree_start"]).mean()
         row_cost = int(tree_count * nodes.node_count / len(nodes.roots)) + 1
@@ -67,6 +77,17 @@ class ShapleyAttribution:
         tasks = [rows[start : start + task_size] for rows in parts for start in range(0, len(rows), task_size)]
         context.parallel_map(explain_rows, tasks, len(chunk) * row_cost)
         return baselines, contributions
+
+    def _iter_partial_sums(self, sums: Array) -> Iterator[Array]:
+        """Yield `sums` restricted to consecutive ranges of trees, each of about _MAX_NODES_PER_CALL nodes."""
+        nodes = self._model.nodes
+        trees_per_call = max(_MAX_NODES_PER_CALL * len(nodes.roots) // nodes.node_count, 1)
+        max_tree_count = (sums["tree_stop"] - sums["tree_start"]).max()
+        for offset in range(0, max_tree_count, trees_per_call):
+            partial_sums = sums.copy()
+            partial_sums["tree_start"] = np.minimum(sums["tree_start"] + offset, sums["tree_stop"])
+            partial_sums["tree_stop"] = np.minimum(partial_sums["tree_start"] + trees_per_call, sums["tree_stop"])
+            yield partial_sums
 
     def _read_inputs(self, chunk: Chunk) -> Array:
         """Return float64 (input_count, row_count)."""

@@ -60,12 +60,12 @@ class QueryContext(ExecutionContext):
 
     def __init__(self, thread_count: int = 1) -> None:
         super().__init__(thread_count)
-        self.is_interrupted = False  # by SIGINT
+        self.is_interrupted = False
         self.interruptible_threads: set[int] = set()
 
     @contextlib.contextmanager
     def allow_interrupt(self) -> Iterator[None]:
-        """During the block, this thread's `raise_if_cancelled` may raise QueryInterruptedError."""
+        """During the block, `raise_if_cancelled` may raise QueryInterruptedError."""
         self.interruptible_threads.add(threading.get_ident())
         try:
             yield
@@ -75,8 +75,11 @@ class QueryContext(ExecutionContext):
     @override
     def raise_if_cancelled(self) -> None:
         super().raise_if_cancelled()
-        is_interruptible = threading.get_ident() in self.interruptible_threads
-        if is_interruptible and (self.is_interrupted or client_context.is_query_interrupted()):
+        if not self.interruptible_threads:
+            return
+        if client_context.is_query_interrupted():
+            self.is_interrupted = True  # for the executor's threads, which have no client context
+        if self.is_interrupted:
             raise QueryInterruptedError
 
 

@@ -242,3 +242,13 @@ def test_sigint_between_fetches_is_a_keyboard_interrupt(connection):
     with pytest.raises(KeyboardInterrupt):
         signal.raise_signal(signal.SIGINT)
     assert connection.fetchone()
+
+
+@pytest.mark.parametrize("options", ["", ", group_by := 'g'"])
+def test_shapley_values_do_not_depend_on_how_trees_are_divided_among_calls(connection, monkeypatch, options):
+    connection.execute("CREATE TABLE t AS SELECT i % 2 AS g, i % 7 AS a, i % 5 AS b, a > b AS y FROM range(99) r(i)")
+    connection.execute(f"CREATE TABLE m AS FROM train_forest('t', 'y', trees := 5{options})")
+    query = "SELECT e.baseline, e.contributions['a'] FROM (SELECT predict_explain('m', t) AS e FROM t)"
+    expected = fetch_rows(connection, query)
+    monkeypatch.setattr(shapley, "_MAX_NODES_PER_CALL", 1)
+    assert fetch_rows(connection, query) == [pytest.approx(row, abs=1e-12) for row in expected]
