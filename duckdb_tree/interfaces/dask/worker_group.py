@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, cast
 
 from distributed import Actor, Client, Future, get_worker
 
@@ -170,5 +170,5 @@ class _Request:
         self._arguments = first_command, commands, query
 
     def run_on_shard(self, actor: Actor) -> Any:
-        shard = get_worker().state.actors[actor.key]  # the task runs on the actor's own worker
+        shard = cast(Shard, get_worker().state.actors[actor.key])  # the task runs on the actor's own worker
         return shard.handle_request(*self._arguments)
