@@ -13,17 +13,23 @@ from duckdb_tree.runtime.sorting import ROW_INDEX_MASK
 _HINT = t"lower {Argument('folds')} or use more data"
 
 
+class TooFewRowsError(TreeError):
+    """There are fewer rows, groups or periods than the folds need."""
+
+
 def assign_stratified_folds(sort_keys: Array, labels: Array, class_count: int, fold_count: int, out: Array) -> None:
     """Distribute each class evenly. `labels` has each row's class index; regression has one class."""
     if len(out) < fold_count:
-        raise TreeError(f"{len(out)} rows are too few for {fold_count} folds", _HINT)
+        raise TooFewRowsError(f"{len(out)} rows are too few for {fold_count} folds", _HINT)
     _assign_round_robin(sort_keys, labels, fold_count, np.zeros(class_count, np.int64), out)
 
 
 def assign_group_folds(sort_keys: Array, fold_count: int, out: Array) -> None:
     """Keep the rows with equal hashes, which form a group, in one fold."""
     if (count := _assign_to_smallest_fold(sort_keys, np.zeros(fold_count, np.int64), out)) < fold_count:
-        raise TreeError(t"{count} distinct values in {Argument('fold_by')} are too few for {fold_count} folds", _HINT)
+        raise TooFewRowsError(
+            t"{count} distinct values in {Argument('fold_by')} are too few for {fold_count} folds", _HINT
+        )
 
 
 def assign_periods(sorted_values: Array, values: Array, fold_count: int, out: Array) -> None:
@@ -38,7 +44,7 @@ def assign_periods(sorted_values: Array, values: Array, fold_count: int, out: Ar
         if not last_starts[-1]:
             count = len(last_starts) - 1
             reason = t"{count} distinct values in {Argument('order_by')} are too few for {fold_count} folds"
-            raise TreeError(reason + t", which need {fold_count + 1}", _HINT)
+            raise TooFewRowsError(reason + t", which need {fold_count + 1}", _HINT)
     out[:] = min_start = 0
     for later_count in range(fold_count, 0, -1):
         min_start = int(sorted_values.searchsorted(sorted_values[min_start], "right"))

@@ -2,7 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
+
+import numpy as np
 
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.data.column_views import Chunk
@@ -10,7 +13,7 @@ from duckdb_tree.model.model import Model
 from duckdb_tree.options import Options
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.jit import Array
-from duckdb_tree.training.dataset import BinnedDataset, DatasetMetadata
+from duckdb_tree.training.dataset import BinnedDataset, DatasetMetadata, DatasetRequirements
 from duckdb_tree.training.growth.grower import Splitter
 
 
@@ -29,18 +32,32 @@ class StreamLearner(Protocol):
 class BatchLearner(ABC):
     """Fits a model to a binned dataset. The constructor rejects the options that the learner does not support."""
 
-    # The arguments of `DatasetBuilder.build_dataset`.
+    # The fields of `DatasetRequirements`.
     algorithm = "bitmap"
     needs_row_hashes = False
+    needs_observations = True
 
     def __init__(self, options: Options) -> None:
         self.options = options
+
+    @property
+    def requirements(self) -> DatasetRequirements:
+        return DatasetRequirements(self.algorithm, self.needs_row_hashes, self.needs_observations)
 
     def validate_target(self, target: Column) -> None:  # noqa: B027
         """Reject an unsupported target, before any rows are read."""
 
     @abstractmethod
     def fit_model(self, dataset: BinnedDataset, context: ExecutionContext) -> Model: ...
+
+    def fit_subset(self, dataset: BinnedDataset, context: ExecutionContext) -> Model:
+        """As `fit_model`, for a group or a fold, which can have a single value of `fold_by` or `order_by` by chance."""
+        groups = dataset.group_hashes
+        if len(groups) and np.array_equal(groups, np.broadcast_to(groups[0], groups.shape), equal_nan=True):
+            # Early stopping then validates on random rows.
+            learner = type(self)(replace(self.options, fold_by=None, order_by=None))
+            return learner.fit_model(replace(dataset, group_hashes=groups[:0]), context)
+        return self.fit_model(dataset, context)
 
 
 class RowSampler(Protocol):

@@ -28,6 +28,7 @@ from duckdb_tree.training.growth.sliq import SliqSplitter, get_class_list_bytes
 from duckdb_tree.training.growth.small_table import grow_small_tree, is_small_table
 from duckdb_tree.training.growth.sprint import SprintSplitter
 from duckdb_tree.training.model_builder import build_model
+from duckdb_tree.training.observations.recount import count_source_rows, replace_row_counts
 from duckdb_tree.training.pruning.cost_complexity import normalize_impurity
 from duckdb_tree.training.pruning.pruner import prune_tree, select_complexity
 from duckdb_tree.training.splitting.monotone import compute_margin, resolve_monotone
@@ -49,6 +50,7 @@ class CartLearner(DistributedLearner[CartSampler]):
         super().__init__(options)
         # Lookahead has exact thresholds wherever 'auto' has.
         self.algorithm = "auto" if options.requests_lookahead else options.algorithm
+        self.needs_observations = options.get_pruning_method("pessimistic") != "none"
 
     def resolve_defaults(self, metadata: DatasetMetadata) -> Options:
         assert metadata.target
@@ -68,7 +70,10 @@ class CartLearner(DistributedLearner[CartSampler]):
     def fit_from_sampler(self, sampler: CartSampler, metadata: DatasetMetadata, context: ExecutionContext) -> Model:
         options = self.resolve_defaults(metadata)
         tree = _grow_tree(sampler, create_grower(metadata, options, context), options)
-        tree = smooth_tree(prune_tree(tree, metadata, options), options)
+        tree = prune_tree(tree, metadata, options)
+        if metadata.row_count != metadata.source_row_count:
+            tree = replace_row_counts(tree, sampler.query_partitions(CartTrainer.count_source_rows, tree))
+        tree = smooth_tree(tree, options, metadata.rows_per_observation)
         is_exact = all(binning.is_presorted or not binning.has_merged_values for binning in metadata.binnings)
         return build_cart_model(tree, metadata, options, is_exact=is_exact)
 
@@ -92,15 +97,16 @@ def build_cart_model(tree: Tree, metadata: DatasetMetadata, options: Options, *,
     return build_model(kind="tree", metadata=metadata, nodes=tree, options=recorded, extra_info=extra_info, **parts)
 
 
-def smooth_tree(tree: Tree, options: Options) -> Tree:
+def smooth_tree(tree: Tree, options: Options, rows_per_observation: float = 1.0) -> Tree:
+    """Smoothing is measured in source rows, and its default in observations."""
     if options.smoothing is not None or options.prune == "none":
         return tree.apply_smoothing(options.smoothing or 0.0)
     if not tree.class_count:
-        return tree.apply_smoothing(_REGRESSION_SMOOTHING)
+        return tree.apply_smoothing(_REGRESSION_SMOOTHING * rows_per_observation)
     # The less of the impurity the splits remove, the larger the noise is relative to the steps between nodes.
     explained_fraction = 1 - math.fsum(normalize_impurity(tree)[tree.child_count == 0])
     smoothing = _MIN_CLASS_SMOOTHING / max(explained_fraction, _MIN_EXPLAINED_FRACTION) ** 1.5
-    return tree.apply_smoothing(float(f"{smoothing:.2g}"))
+    return tree.apply_smoothing(float(f"{smoothing:.2g}") * rows_per_observation)
 
 
 def reject_local_tree_options(options: Options, subject: str) -> None:
@@ -168,13 +174,18 @@ class CartTrainer:
             self._lookahead_rows = LookaheadRows(*inputs, self._options.seed, self._context)
         return method(self._lookahead_rows, *arguments)
 
+    def count_source_rows(self, tree: Tree) -> Array:
+        rows = RowSample.from_all_rows(self._dataset, self._context).partition
+        leaves = RowRouter(self._dataset, self._context).find_leaves(tree, rows)
+        return count_source_rows(tree, self._dataset, rows, leaves)
+
     def resolve_complexity(self) -> Options:
         """Return the options, with `complexity` cross-validated if they request that."""
         if not self._options.cross_validates_complexity:
             return self._options
         if self._dataset.row_count < 2 * _INNER_FOLD_COUNT:
             return replace(self._options, complexity=0.0)
-        complexity = select_complexity(self._iter_inner_folds(), self._dataset.row_statistics)
+        complexity = select_complexity(self._iter_inner_folds(), self._dataset)
         return replace(self._options, complexity=complexity)
 
     def _iter_inner_folds(self) -> Iterator[tuple[Tree, Array, Array]]:

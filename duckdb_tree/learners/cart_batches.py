@@ -7,7 +7,7 @@ therefore be binned as one dataset, and grown as its trees. Only what a model re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ from duckdb_tree.training.binning import column_checks
 from duckdb_tree.training.binning.bin_mapper import BinMapper
 from duckdb_tree.training.binning.categorical import HIGH_CARDINALITY
 from duckdb_tree.training.binning.partitioned_store import PartitionedColumnStore
-from duckdb_tree.training.dataset import BinnedDataset, DatasetMetadata, create_dataset
+from duckdb_tree.training.dataset import BinnedDataset, DatasetMetadata, DatasetRequirements, create_dataset
 from duckdb_tree.training.feature_summary import list_summary_entries
 from duckdb_tree.training.growth.histogram_splitter import HistogramSplitter
 from duckdb_tree.training.growth.presorted_splitter import sort_presorted_features
@@ -32,6 +32,7 @@ from duckdb_tree.training.growth.small_table import MAX_SMALL_CELLS, grow_small_
 from duckdb_tree.training.model_builder import format_node_conditions
 from duckdb_tree.training.objective.builder import RowStatisticsBuilder, quantize_target
 from duckdb_tree.training.objective.target import RowStatistics
+from duckdb_tree.training.observations.planner import MIN_CHANGED_FRACTION
 from duckdb_tree.training.pruning.pruner import apply_size_limits, prune_by_evidence
 from duckdb_tree.training.row_ranges import RowRanges
 
@@ -134,13 +135,19 @@ def _compute_signatures(
     return results
 
 
-def fit_batch(store: GroupedRowStore, batch: GroupBatch, options: Options, context: ExecutionContext) -> list[Model]:
-    """Return the model that `CartLearner` would give each group."""
+def fit_batch(
+    store: GroupedRowStore, batch: GroupBatch, options: Options, context: ExecutionContext
+) -> dict[int, Model]:
+    """Return the model that `CartLearner` would give each group, except for those that may have copies to merge."""
     roles, ranges = batch.roles, RowRanges(np.array(batch.row_counts))
     rows = PartitionedColumnStore([store.read_groups(batch.groups, roles, context)], context)
-    dataset = create_dataset(
-        rows, BinMapper.fit_bins(rows, roles, options, context, presorts_all=True), options, context
-    )
+    bin_mapper = BinMapper.fit_bins(rows, roles, options, context, presorts_all=True)
+    dataset = create_dataset(rows, bin_mapper, options, context, DatasetRequirements())
+    is_unchanged = np.ones(len(batch.groups), bool)
+    if CartLearner(options).needs_observations:
+        is_unchanged = ranges.count_repeated_rows(dataset, context) < MIN_CHANGED_FRACTION * ranges.row_counts
+    if not is_unchanged.any():
+        return {}
     options = CartLearner(options).resolve_defaults(dataset)
     metadata = _describe_groups(dataset, batch, ranges, options)
 
@@ -157,10 +164,11 @@ def fit_batch(store: GroupedRowStore, batch: GroupBatch, options: Options, conte
     conditions = format_node_conditions(nodes, dataset.binnings)
     bounds = pairwise([*nodes.roots.tolist(), nodes.node_count])
     summaries = _summarize_groups(nodes, dataset, ranges, options.max_bins)
-    return [
+    models = [
         build_cart_model(tree, own, options, is_exact=True, conditions=conditions[start:stop], feature_summary=summary)
         for tree, own, (start, stop), summary in zip(trees, metadata, bounds, summaries, strict=True)
     ]
+    return dict(compress(zip(batch.groups, models, strict=True), is_unchanged))
 
 
 def _describe_groups(
@@ -173,7 +181,9 @@ def _describe_groups(
     for index, row_count in enumerate(batch.row_counts):
         rows = ranges.get_slice(index)
         builder = RowStatisticsBuilder(
-            RowStatistics(labels[rows], quantized_values[rows], target_values[rows]), dataset.weights
+            RowStatistics(labels[rows], quantized_values[rows], target_values[rows]),
+            dataset.weights,
+            dataset.source_row_counts,
         )
         target, summary = quantize_target(
             dataset.target, None, statistics[index : index + 1], row_count, options, builder.apply_step

@@ -40,11 +40,12 @@ class CrossValidator:
         reset_names = {"folds", *set(FOLD_OPTIONS).difference(self._spec.option_names)}
         learner_options = replace(self.options, **Options().select_values([*reset_names]))
         self.learner: BatchLearner = self._spec.load_class()(learner_options)
+        self.requirements = replace(self.learner.requirements, needs_row_hashes=True, needs_observations=True)
 
     def validate_dataset(
         self, dataset: BinnedDataset, context: ExecutionContext, source_class_counts: Sequence[int] = ()
     ) -> pa.RecordBatch:
-        """Return a row of FOLD_METRICS_SCHEMA for each fold. The dataset must have row hashes.
+        """Return a row of FOLD_METRICS_SCHEMA for each fold. The dataset must meet `requirements`.
 
         For a group that has all classes of its source, `source_class_counts` selects the positive class.
         """
@@ -53,7 +54,11 @@ class CrossValidator:
         positive_class = choose_positive_class(source_class_counts if has_all_classes else class_counts)
         options, context.progress = self.options, 0.0
         parts = _assign_parts(dataset, options, context)
-        test_dataset = dataset if options.weighted_metrics else replace(dataset, weights=_EMPTY)
+        has_replicas = not dataset.source_row_counts.all()
+        is_weighted = options.weighted_metrics or has_replicas
+        test_dataset = dataset if is_weighted else replace(dataset, weights=dataset.source_row_counts)
+        if has_replicas:  # a fold's model cannot count source rows whose replicas are in several folds
+            dataset = replace(dataset, source_row_counts=dataset.source_row_counts[:0])
 
         def validate_fold(fold: int, thread_count: int = 1) -> dict[str, Any]:
             fold_context = _FoldContext(context, thread_count, options.folds)
@@ -61,7 +66,10 @@ class CrossValidator:
             row_mask = is_training_part(parts, test_part, out=context.allocate_array(len(parts), np.bool_))
             model = self._fit_fold(dataset, find_selected_rows(row_mask, context), fold_context)
             test_rows = find_selected_rows(np.equal(parts, test_part, out=row_mask), context)
-            return {"fold": fold + 1, **_evaluate_fold(model, test_dataset, test_rows, positive_class, fold_context)}
+            metrics = _evaluate_fold(model, test_dataset, test_rows, positive_class, fold_context)
+            if len(test_dataset.source_row_counts):
+                metrics["row_count"] = int(test_dataset.source_row_counts[test_rows].sum())
+            return {"fold": fold + 1, **metrics}
 
         # The folds of a small dataset get a thread each, except for a last one that would run alone.
         folds, cell_count = range(options.folds), dataset.binned_features.size
@@ -75,13 +83,7 @@ class CrossValidator:
         learner = self.learner
         if not learner.needs_row_hashes:
             dataset = replace(dataset, row_hashes=_EMPTY)
-        subset = select_rows(dataset, rows, learner.options, context)
-        groups = subset.group_hashes
-        if len(groups) and np.array_equal(groups, np.broadcast_to(groups[0], groups.shape), equal_nan=True):
-            # A single group or period cannot be divided for early stopping, which then validates on random rows.
-            subset = replace(subset, group_hashes=_EMPTY)
-            learner = type(learner)(replace(learner.options, fold_by=None, order_by=None))
-        return learner.fit_model(subset, context)
+        return learner.fit_subset(select_rows(dataset, rows, learner.options, context), context)
 
 
 class _FoldContext(ExecutionContext):
@@ -161,7 +163,7 @@ def _evaluate_fold(
     def evaluate_batch(batch: slice) -> None:
         indices = rows[batch].astype(np.int64)
         chunk = create_chunk(model, [decode(indices) for decode in decoders], len(indices))
-        weights = dataset.weights[indices] if len(dataset.weights) else np.ones(len(indices))
+        weights = dataset.weights[indices].astype(np.float64) if len(dataset.weights) else np.ones(len(indices))
         if isinstance(metrics, RegressionMetrics):
             values = predictor.predict_values(chunk)
             with lock:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from duckdb_tree.training.dataset import BinnedDataset, DatasetMetadata
 from duckdb_tree.training.growth.histogram_splitter import HistogramSplitter
 from duckdb_tree.training.growth.sampling import RowSample, compute_row_seeds, draw_bootstrap_counts
 from duckdb_tree.training.model_builder import build_model
+from duckdb_tree.training.objective.influence import InfluenceLimits
 from duckdb_tree.training.pruning.pruner import prune_tree
 
 _ROWS_PER_BATCH = 1 << 20  # small trees grow in batches, which share the Python overhead of each level
@@ -36,7 +37,7 @@ class BootstrapSampler(RowSampler, Protocol):
     def store_oob_trees(self, first_tree: int, sample_ids: Sequence[int], trees: Tree) -> None:
         """Call `OutOfBagEvaluator.store_trees`."""
 
-    def sum_oob_results[Sums](self, method: Callable[[OutOfBagEvaluator, float], Sums], argument: float) -> Sums:
+    def sum_oob_results[Sums](self, method: Callable[..., Sums], *arguments: Any) -> Sums:
         """Return the sum of a method's results over all partitions of the dataset."""
 
 
@@ -132,7 +133,10 @@ class _ForestTrainer:
         """Return the value with the least OOB loss. A few rows give no evidence for a large one."""
         row_count = self._metadata.row_count
         row_fraction = min(_SMOOTHING_ROW_COUNT / row_count, 1.0)
-        losses = self._sampler.sum_oob_results(OutOfBagEvaluator.compute_smoothing_losses, row_fraction)
+        assert self._metadata.target
+        extremes = self._sampler.sum_oob_results(OutOfBagEvaluator.find_extremes)
+        limits = InfluenceLimits.from_extremes(extremes, self._metadata.target, row_count)
+        losses = self._sampler.sum_oob_results(OutOfBagEvaluator.compute_smoothing_losses, row_fraction, limits)
         return float(SMOOTHING_GRID[losses[row_count >= SMOOTHING_GRID].argmin()])
 
     def _restart_forest(self, min_leaf_rows: int) -> None:
@@ -164,5 +168,5 @@ class LocalBootstrapSampler:
     def store_oob_trees(self, first_tree: int, sample_ids: Sequence[int], trees: Tree) -> None:
         self._oob_evaluator.store_trees(first_tree, sample_ids, trees)
 
-    def sum_oob_results[Sums](self, method: Callable[[OutOfBagEvaluator, float], Sums], argument: float) -> Sums:
-        return method(self._oob_evaluator, argument)
+    def sum_oob_results[Sums](self, method: Callable[..., Sums], *arguments: Any) -> Sums:
+        return method(self._oob_evaluator, *arguments)

@@ -24,6 +24,7 @@ from duckdb_tree.options import Options
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.training.binning.column_checks import (
     check_class_count,
+    check_classes_repeat,
     check_count_target,
     check_regression_target,
     check_row_count,
@@ -31,7 +32,7 @@ from duckdb_tree.training.binning.column_checks import (
 )
 from duckdb_tree.training.binning.partitioned_store import PartitionedColumnStore
 from duckdb_tree.training.binning.text_checks import check_text_columns
-from duckdb_tree.training.dataset import BinnedDataset, bin_rows
+from duckdb_tree.training.dataset import BinnedDataset, DatasetRequirements, bin_rows
 from duckdb_tree.training.objective.target import Target
 from duckdb_tree.training.objective.weights import compute_class_factors
 
@@ -68,26 +69,27 @@ class GroupedSource:
 
         def fit_group_batch(batch: GroupBatch) -> None:
             with contextlib.suppress(TreeError):  # its groups are then trained one by one, so that the error names one
-                models.update(zip(batch.groups, fit_batch(self._store, batch, options, serial_context), strict=True))
-                self._add_progress(batch.groups)
+                batch_models = fit_batch(self._store, batch, options, serial_context)
+                models.update(batch_models)
+                self._add_progress(list(batch_models))
 
         def fit_group(options: Options, dataset: BinnedDataset, context: ExecutionContext) -> Model:
-            return type(learner)(options).fit_model(dataset, context)
+            return type(learner)(options).fit_subset(dataset, context)
 
         if isinstance(learner, CartLearner):
             batches = plan_batches(self._store, self.roles, options, self._row_counts, context)
             context.parallel_map(fit_group_batch, batches, _MIN_PARALLEL_CELLS * len(batches))
-        self._complete_results(models, fit_group, options, learner.algorithm, learner.needs_row_hashes)
+        self._complete_results(models, fit_group, options, learner.requirements)
         for model in models.values():
             model.training_info.update(group_by=self.key_column.name, group_by_type=self.key_column.sql_type)
         return self._sort_results(models)
 
     def map_groups[Result](
-        self, function: GroupFunction[Result], algorithm: str, *, needs_row_hashes: bool
+        self, function: GroupFunction[Result], requirements: DatasetRequirements
     ) -> dict[GroupKey, Result]:
         """As `fit_models`, for any function of a group's dataset."""
         results: dict[int, Result] = {}
-        self._complete_results(results, function, self._finish_reading(), algorithm, needs_row_hashes)
+        self._complete_results(results, function, self._finish_reading(), requirements)
         return self._sort_results(results)
 
     @functools.cached_property
@@ -116,15 +118,14 @@ class GroupedSource:
         results: dict[int, Result],
         function: GroupFunction[Result],
         options: Options,
-        algorithm: str,
-        needs_row_hashes: bool,
+        requirements: DatasetRequirements,
     ) -> None:
         def process_group(group: int, context: ExecutionContext) -> None:
             with name_group_in_errors(self.key_column, self._keys[group]):
                 rows = PartitionedColumnStore([self._store.read_groups([group], self.roles, context)], context)
                 if rows.row_count:
                     own_options = self._select_class_weights(options, rows)
-                    dataset = bin_rows(rows, self.roles, own_options, context, algorithm, needs_row_hashes)
+                    dataset = bin_rows(rows, self.roles, own_options, context, requirements, is_group=True)
                     results[group] = function(own_options, dataset, context)
             self._add_progress([group])
 
@@ -157,6 +158,8 @@ class GroupedSource:
     def _resolve_options(self) -> Options:
         """Apply to the whole table the checks that one group could fail by chance."""
         options, target, target_index = self._check_text_columns(), self.target, self.roles.target_index
+        if target.is_categorical:
+            check_classes_repeat(target, len(self.class_counts), sum(self.class_counts))
         if isinstance(options.class_weight, Mapping):
             classes = format_values(self._store.get_categories(target_index), target)
             compute_class_factors(options.class_weight, Target(target, sorted(classes)), np.ones(len(classes)))

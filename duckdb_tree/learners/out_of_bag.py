@@ -22,6 +22,7 @@ from duckdb_tree.runtime.jit import Array, jit_inline, jit_kernel, to_int64
 from duckdb_tree.training.dataset import BinnedDataset, DatasetMetadata
 from duckdb_tree.training.growth.routing import RowRouter
 from duckdb_tree.training.growth.sampling import draw_bootstrap_counts, find_selected_rows
+from duckdb_tree.training.objective.influence import Extremes, InfluenceLimits
 from duckdb_tree.training.objective.target import RowStatistics, get_row_weight
 
 # The least keeps every probability strictly between 0 and 1.
@@ -57,7 +58,10 @@ class OutOfBagEvaluator:
         """Replace the trees from the index `first_tree` on with unsmoothed ones, grown on those bootstrap samples."""
         self._trees[first_tree:] = zip(sample_ids, trees.split_trees(), strict=True)
 
-    def compute_smoothing_losses(self, row_fraction: float) -> Array:
+    def find_extremes(self) -> list[Extremes]:
+        return [Extremes.from_rows(self._dataset.row_statistics)]
+
+    def compute_smoothing_losses(self, row_fraction: float, limits: InfluenceLimits) -> Array:
         """Return int64: the weighted log loss or squared error for each of SMOOTHING_GRID, on a sample of the rows."""
         is_sampled = self._context.allocate_array(self._dataset.row_count, np.bool_)
         np.less_equal(self._row_seeds.view(np.uint64), int(row_fraction * (2**64 - 2048)), out=is_sampled)
@@ -77,8 +81,8 @@ class OutOfBagEvaluator:
         sums = np.zeros((len(sampled_rows), len(SMOOTHING_GRID) + 1))  # the last column counts the trees
         for positions, estimates in chain.from_iterable(self._map_trees(estimate_rows, len(sampled_rows))):
             _accumulate_outputs(estimates, positions, sums)
-        losses, target = np.zeros(len(SMOOTHING_GRID), np.int64), self._target
-        _accumulate_losses(sums, sampled_rows, statistics, target.max_weight, target.value_range, losses)
+        losses = np.zeros(len(SMOOTHING_GRID), np.int64)
+        _accumulate_losses(sums, sampled_rows, statistics, limits, losses)
         return losses
 
     def compute_score_sums(self, smoothing: float) -> OutOfBagSums:
@@ -186,14 +190,15 @@ def _fill_estimates(
 
 @jit_kernel
 def _accumulate_losses(
-    sums: Array, rows: Array, statistics: RowStatistics, max_weight: int, value_range: float, losses: Array
+    sums: Array, rows: Array, statistics: RowStatistics, limits: InfluenceLimits, losses: Array
 ) -> None:
     for index in range(len(rows)):
-        weight = get_row_weight(statistics.quantized_values, rows[index]) / max_weight
+        weight = min(get_row_weight(statistics.quantized_values, rows[index]) / limits.weight, 1.0)
         for grid_index in range(len(losses) if sums[index, -1] else 0):
             estimate = sums[index, grid_index] / sums[index, -1]
             if len(statistics.target_values):
-                loss = ((estimate - statistics.target_values[rows[index]]) / value_range) ** 2 * _SQUARED_ERROR_SCALE
+                residual = abs(estimate - statistics.target_values[rows[index]])
+                loss = min(residual / limits.residual, 1.0) ** 2 * _SQUARED_ERROR_SCALE
             else:
                 loss = -np.log(max(estimate, 1e-15)) * _LOG_LOSS_SCALE
             losses[grid_index] += int(weight * loss)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,29 @@ from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.jit import Array
 from duckdb_tree.runtime.scratch import ScratchPool
 from duckdb_tree.training.binning.bin_mapper import BinMapper
-from duckdb_tree.training.binning.column_checks import check_class_count
+from duckdb_tree.training.binning.column_checks import IDENTIFIER_REASON, check_class_count
 from duckdb_tree.training.binning.feature_binning import FeatureBinning
-from duckdb_tree.training.binning.partitioned_store import PartitionedColumnStore, StatisticsSource
-from duckdb_tree.training.objective.builder import PartitionMapper, RowStatisticsBuilder, create_target, quantize_target
+from duckdb_tree.training.binning.partitioned_store import (
+    PartitionedColumnStore,
+    StatisticsSource,
+    merge_column_statistics,
+)
+from duckdb_tree.training.objective.builder import RowStatisticsBuilder, create_target, describe_values, quantize_target
 from duckdb_tree.training.objective.target import RowStatistics, Target
+from duckdb_tree.training.objective.weights import MULTIPLICITY_COLUMN, can_rescale_weights
+from duckdb_tree.training.observations.planner import ObservationPlan, ObservationSelector, plan_observations
+from duckdb_tree.training.source_rows import SourceRows, take_values
 
 _EMPTY = np.empty(0)
+
+
+@dataclass(frozen=True)
+class DatasetRequirements:
+    """What a learner needs of its dataset."""
+
+    algorithm: str = "bitmap"  # decides which features are presorted instead of binned
+    needs_row_hashes: bool = False
+    needs_observations: bool = False  # whether its rows must be independent, as observations/ makes them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +55,10 @@ class DatasetMetadata:
     skipped_row_count: int
     skipped_columns: dict[str, str]  # column name to reason
 
+    @property
+    def rows_per_observation(self) -> float:
+        return self.source_row_count / self.row_count
+
 
 @dataclass(frozen=True, kw_only=True)
 class BinnedDataset(DatasetMetadata):
@@ -50,6 +71,13 @@ class BinnedDataset(DatasetMetadata):
     # int64 (row_count,): the source rows that each observation represents, which is 0 for a row's further replicas.
     # Empty if every source row is one observation.
     source_row_counts: Array
+
+    @property
+    def source_arrays(self) -> SourceRows:
+        labels, _, target_values = self.row_statistics
+        return SourceRows(
+            self.binned_features, self.presorted_values, self.group_hashes, labels, target_values, self.weights
+        )
 
 
 class DatasetBuilder:
@@ -75,8 +103,9 @@ class DatasetBuilder:
     def get_store(self) -> PartitionedColumnStore:
         return PartitionedColumnStore(self._stores.items, self._context)
 
-    def build_dataset(self, *, algorithm: str = "bitmap", needs_row_hashes: bool = False) -> BinnedDataset:
-        return bin_rows(self.get_store(), self.roles, self._options, self._context, algorithm, needs_row_hashes)
+    def build_dataset(self, requirements: DatasetRequirements | None = None) -> BinnedDataset:
+        requirements = requirements or DatasetRequirements()
+        return bin_rows(self.get_store(), self.roles, self._options, self._context, requirements)
 
 
 def bin_rows(
@@ -84,13 +113,14 @@ def bin_rows(
     roles: ColumnRoles,
     options: Options,
     context: ExecutionContext,
-    algorithm: str,
-    needs_row_hashes: bool,
+    requirements: DatasetRequirements,
+    *,
+    is_group: bool = False,
 ) -> BinnedDataset:
-    """Bin and release the stored rows. `algorithm` decides which features are presorted instead."""
-    bin_mapper = BinMapper.fit_bins(store, roles, options, context)
-    bin_mapper = bin_mapper.select_presorted_features(store.row_count, algorithm)
-    return create_dataset(store, bin_mapper, options, context, needs_row_hashes=needs_row_hashes)
+    """Bin and release the stored rows."""
+    bin_mapper = BinMapper.fit_bins(store, roles, options, context, is_group=is_group)
+    bin_mapper = bin_mapper.select_presorted_features(store.row_count, requirements.algorithm)
+    return create_dataset(store, bin_mapper, options, context, requirements)
 
 
 def create_dataset(
@@ -98,15 +128,17 @@ def create_dataset(
     bin_mapper: BinMapper,
     options: Options,
     context: ExecutionContext,
-    *,
-    needs_row_hashes: bool = False,
+    requirements: DatasetRequirements,
 ) -> BinnedDataset:
-    partition = DatasetPartition(store, bin_mapper, options, context, needs_row_hashes=needs_row_hashes)
-    return partition.create_dataset(fit_metadata(store, bin_mapper, options, partition.apply_step))
+    partition = DatasetPartition(store, bin_mapper, options, context, requirements)
+    return partition.create_dataset(fit_metadata(store, bin_mapper, options, requirements, partition.apply_step))
 
 
 class DatasetPartition:
-    """One process's binned rows, whose target `fit_metadata` quantizes. The constructor releases the stored rows."""
+    """One process's binned rows, whose observations `fit_metadata` selects and whose target it quantizes.
+
+    `partition_id` is an int64 that differs between the partitions of a dataset.
+    """
 
     def __init__(
         self,
@@ -114,54 +146,118 @@ class DatasetPartition:
         bin_mapper: BinMapper,
         options: Options,
         context: ExecutionContext,
-        *,
-        needs_row_hashes: bool = False,
+        requirements: DatasetRequirements,
+        partition_id: int = 0,
     ) -> None:
         roles = bin_mapper.roles
-        self._binned_features, self._presorted_values, labels = bin_mapper.transform_rows(store, context)
-        target = create_target(bin_mapper, options) if roles.target else None
-        target_values = store.read_values(roles.target_index) if target and target.is_regression else _EMPTY
-        weights = store.read_values(roles.target_index + 1) if roles.weight else _EMPTY
-        quantized_values = context.allocate_array((store.row_count, target.quantized_count if target else 0), np.int64)
-        self._builder = RowStatisticsBuilder(RowStatistics(labels, quantized_values, target_values), weights)
-        self._group_hashes = store.read_values(len(roles.features)) if roles.group else _EMPTY
-        self._row_hashes = store.compute_row_hashes(roles.numerical_indices) if needs_row_hashes else _EMPTY
-        store.release_rows()
+        self._store = store
+        self._context = context
+        self._target = target = create_target(bin_mapper, options) if roles.target else None
+        binned_features, presorted_values, labels = bin_mapper.transform_rows(store, context)
+        self._rows = SourceRows(
+            binned_features=binned_features,
+            presorted_values=presorted_values,
+            group_hashes=store.read_values(len(roles.features)) if roles.group else _EMPTY,
+            labels=labels,
+            target_values=store.read_values(roles.target_index) if target and target.is_regression else _EMPTY,
+            weights=store.read_values(roles.target_index + 1) if roles.weight else _EMPTY,
+        )
+        numerical_indices = [index for index in roles.numerical_indices if index in bin_mapper.binnings]
+        self._row_hashes = store.compute_row_hashes(numerical_indices) if requirements.needs_row_hashes else _EMPTY
+        self._selector: ObservationSelector | None = None
+        if requirements.needs_observations:
+            self._selector = ObservationSelector(store, self._rows, bin_mapper, partition_id, context)
+        self._source_row_counts = np.empty(0, np.int64)
+        self.source_rows = np.empty(0, np.uint32)  # of each observation, or empty if they are the source rows
 
     def apply_step(self, step: Callable[..., Any], *arguments: Any) -> list[Any]:
-        """The `PartitionMapper` of this partition alone."""
-        return self._builder.apply_step(step, *arguments)
+        """Call one of the methods below. It maps a step over this partition alone."""
+        return [step(self, *arguments)]
+
+    def apply_selector_step(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        return step(self._selector, *arguments)
+
+    def select_observations(self, plan: ObservationPlan | None) -> Array:
+        """Release the stored rows and apply `plan`. Return the statistics of the weights, if it changes them."""
+        self._store.release_rows()
+        row_count = self._take_observations(plan) if plan else self._store.row_count
+        self._selector = None
+        rows, target = self._rows, self._target
+        if target and plan and not plan.rows_per_observation:
+            target = replace(target, is_weighted=True)
+        quantized_values = self._context.allocate_array((row_count, target.quantized_count if target else 0), np.int64)
+        statistics = RowStatistics(rows.labels, quantized_values, rows.target_values)
+        self._builder = RowStatisticsBuilder(statistics, rows.weights, self._source_row_counts)
+        return describe_values(rows.weights if plan else _EMPTY)
+
+    def apply_target_step(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        return step(self._builder, *arguments)
+
+    def get_row_count(self) -> int:
+        return self._builder.rows.row_count
 
     def create_dataset(self, metadata: DatasetMetadata) -> BinnedDataset:
         """Return the dataset of this partition, with its own row count."""
         return BinnedDataset(
-            **vars(replace(metadata, row_count=self._builder.rows.row_count)),
-            binned_features=self._binned_features,
-            presorted_values=self._presorted_values,
+            **vars(replace(metadata, row_count=self.get_row_count())),
+            binned_features=self._rows.binned_features,
+            presorted_values=self._rows.presorted_values,
             row_statistics=self._builder.rows,
-            weights=self._builder.weights,
-            group_hashes=self._group_hashes,
+            weights=self._rows.weights,
+            group_hashes=self._rows.group_hashes,
             row_hashes=self._row_hashes,
-            source_row_counts=np.empty(0, np.int64),
+            source_row_counts=self._source_row_counts,
         )
+
+    def _take_observations(self, plan: ObservationPlan) -> int:
+        assert self._selector
+        self.source_rows, self._source_row_counts, shares = self._selector.list_observations()
+        self._rows = self._rows.take_rows(self.source_rows, self._context, plan.identifiers)
+        self._row_hashes = take_values(self._row_hashes, self.source_rows, self._context)
+        if len(self._rows.weights):
+            np.multiply(self._rows.weights, shares, out=self._rows.weights)
+        elif not plan.rows_per_observation:
+            self._rows = self._rows._replace(weights=shares)
+        return len(self.source_rows)
 
 
 def fit_metadata(
-    source: StatisticsSource, bin_mapper: BinMapper, options: Options, map_partitions: PartitionMapper
+    source: StatisticsSource,
+    bin_mapper: BinMapper,
+    options: Options,
+    requirements: DatasetRequirements,
+    map_partitions: Callable[..., list[Any]],
 ) -> DatasetMetadata:
-    """Quantize the target on every partition, and describe the whole dataset."""
-    roles, target, target_summary = bin_mapper.roles, None, dict[str, Any]()
+    """Select the observations and quantize the target on every partition, and describe the whole dataset.
+
+    `map_partitions` calls a method of `DatasetPartition` on every partition, and returns the results.
+    """
+    roles = bin_mapper.roles
+    statistics = source.get_column_statistics()[roles.target_index :]
+    plan = None
+    if requirements.needs_observations and (not roles.weight or can_rescale_weights(statistics[-1])):
+        map_selectors = partial(map_partitions, DatasetPartition.apply_selector_step)
+        plan = plan_observations(bin_mapper, source.row_count, map_selectors)
+    weight_statistics = map_partitions(DatasetPartition.select_observations, plan)
+    row_count = plan.observation_count if plan else source.row_count
+    target, target_summary = None, dict[str, Any]()
     if roles.target:
-        statistics = source.get_column_statistics()[roles.target_index :]
-        target, target_summary = quantize_target(
-            create_target(bin_mapper, options), roles.weight, statistics, source.row_count, options, map_partitions
-        )
+        target, weight_column = create_target(bin_mapper, options), roles.weight
+        if plan and (weight_column or not plan.rows_per_observation):
+            target, weight_column = replace(target, is_weighted=True), weight_column or MULTIPLICITY_COLUMN
+            statistics = np.concatenate([statistics[:1], merge_column_statistics(weight_statistics)])
+        map_builders = partial(map_partitions, DatasetPartition.apply_target_step)
+        target, target_summary = quantize_target(target, weight_column, statistics, row_count, options, map_builders)
+        if plan and plan.rows_per_observation and not weight_column:
+            target = replace(target, weight_scale=target.weight_scale * plan.rows_per_observation)
+    binnings = dict(enumerate(bin_mapper.binnings.values()))
+    identifiers = [binnings.pop(feature).column.name for feature in plan.identifiers] if plan else []
     return DatasetMetadata(
-        binnings=list(bin_mapper.binnings.values()),
+        binnings=list(binnings.values()),
         target=target,
         target_summary=target_summary,
-        row_count=source.row_count,
+        row_count=row_count,
         source_row_count=source.row_count,
         skipped_row_count=source.skipped_row_count,
-        skipped_columns=bin_mapper.skipped_columns,
+        skipped_columns=bin_mapper.skipped_columns | dict.fromkeys(identifiers, IDENTIFIER_REASON),
     )

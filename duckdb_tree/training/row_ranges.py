@@ -5,11 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from duckdb_tree.data.column_store import COLUMN_STATISTICS_DTYPE, SEGMENT_DTYPE, pack_segment
+from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.jit import Array, jit_kernel
 from duckdb_tree.runtime.sorting import MISSING_RANK, ROW_INDEX_MASK
 from duckdb_tree.training.binning.feature_binning import FeatureBinning
 from duckdb_tree.training.binning.numerical import fit_short_columns
 from duckdb_tree.training.dataset import BinnedDataset
+from duckdb_tree.training.observations.distinct_rows import hash_cells, hash_distinct_rows
 
 
 class RowRanges:
@@ -26,6 +28,16 @@ class RowRanges:
         """Return the COLUMN_STATISTICS_DTYPE (range_count,) statistics of float64 (row_count,) `values`."""
         indices = np.arange(len(self.row_counts))
         return self._create_segments(values[None], np.zeros_like(indices), indices)[0]
+
+    def count_repeated_rows(self, dataset: BinnedDataset, context: ExecutionContext) -> Array:
+        """Return int64 (range_count,): how many rows equal an earlier one of their range."""
+        cells = hash_cells(dataset.source_arrays, dataset.row_count, dataset.binnings, context)
+        keys = np.empty(dataset.row_count, np.int64)
+        hash_distinct_rows(dataset.source_arrays, cells, np.arange(dataset.row_count), keys)
+        keys += self._range_by_row  # equal rows of different ranges then differ
+        order = keys.argsort()
+        repeated_rows = order[1:][np.diff(keys[order]) == 0]
+        return np.bincount(self._range_by_row[repeated_rows], minlength=len(self.row_counts))
 
     def count_bins(self, dataset: BinnedDataset, sort_keys: Array, max_bins: int) -> tuple[Array, Array]:
         """Return int64 (range_count, feature_count): each `bin_count`, with exact splits, and each category count."""

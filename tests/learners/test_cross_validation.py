@@ -21,7 +21,8 @@ OPTIONS_BY_KIND = {
 
 @pytest.fixture
 def folds(connection, monkeypatch):
-    """The node table and the test rows of each fold that is evaluated, in order."""
+    """The node table and the test rows of each fold that is evaluated, in order. No copies are merged."""
+    monkeypatch.setattr("duckdb_tree.training.dataset.plan_observations", lambda *_: None)
     connection.execute("SET threads = 1")
     results, evaluate_fold = [], cross_validation._evaluate_fold
 
@@ -191,10 +192,10 @@ def test_concurrent_folds_equal_sequential_folds(connection):
 
 
 def test_fold_by_keeps_each_group_in_one_fold(connection):
-    """A customer's rows are duplicates, so one of them in the training folds leaks the target of the others."""
+    """A customer's rows are nearly equal, so one of them in the training folds leaks the target of the others."""
     connection.execute(
-        """CREATE TABLE t AS SELECT i // 8 AS customer, hash(customer) % 999983 AS x, hash(x) % 2 = 0 AS y
-        FROM range(2400) r(i)"""
+        """CREATE TABLE t AS SELECT i // 8 AS customer, hash(customer) % 999983 + i % 8 / 10 AS x,
+        hash(hash(customer)) % 2 = 0 AS y FROM range(2400) r(i)"""
     )
     query = "SELECT avg(accuracy) FROM tree_cross_validate('t', 'y', prune := 'none', {})"
     assert fetch_value(connection, query.format("exclude := ['customer']")) > 0.99

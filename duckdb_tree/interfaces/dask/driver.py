@@ -27,7 +27,7 @@ from duckdb_tree.options import Options
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.cpus import get_cpu_count
 from duckdb_tree.training.binning.bin_mapper import MAX_AUTO_PRESORTED_VALUES, BinMapper
-from duckdb_tree.training.dataset import DatasetMetadata, fit_metadata
+from duckdb_tree.training.dataset import DatasetMetadata, DatasetPartition, fit_metadata
 
 _BINNING_THREAD_COUNT = 16  # each thread only waits for one column's statistics
 
@@ -58,7 +58,7 @@ def train_on_cluster(
         contextlib.closing(WorkerGroup(client, dict(zip(thread_counts, shard_specs, strict=True)))) as workers,
         contextlib.closing(ExecutionContext(get_cpu_count())) as context,
     ):
-        metadata = _bin_shards(workers, roles, learner.options)
+        metadata = _bin_shards(workers, roles, learner)
         learner = _resolve_lookahead(learner, metadata, str(arguments.get("algorithm")).lower() == "lookahead")
         workers.enqueue_command(Shard.create_sampler, metadata)
         splitter = RemoteSplitter(workers, metadata, learner.resolve_defaults(metadata), context)
@@ -81,24 +81,28 @@ def _resolve_lookahead(
 ) -> DistributedLearner[Any]:
     """On a small table, lookahead on one machine has exact thresholds, which the shards' bins cannot reproduce."""
     inexact_count = sum(binning.has_merged_values for binning in metadata.binnings)
-    would_presort = 0 < inexact_count * metadata.row_count <= MAX_AUTO_PRESORTED_VALUES
+    would_presort = 0 < inexact_count * metadata.source_row_count <= MAX_AUTO_PRESORTED_VALUES
     if learner.options.algorithm != "lookahead" or not would_presort:
         return learner
     if is_explicit:
         raise TreeError(
             t"a cluster does not support {Argument('algorithm', 'lookahead')} on a table that is small enough for "
-            t"exact thresholds, as this one of {metadata.row_count:,} rows is",
+            t"exact thresholds, as this one of {metadata.source_row_count:,} rows is",
             t"train in DuckDB, or pass {Argument('algorithm', 'bitmap')}",
         )
     return type(learner)(replace(learner.options, algorithm="bitmap"))
 
 
-def _bin_shards(workers: WorkerGroup, roles: ColumnRoles, options: Options) -> DatasetMetadata:
+def _bin_shards(workers: WorkerGroup, roles: ColumnRoles, learner: DistributedLearner[Any]) -> DatasetMetadata:
     source = RemoteStatisticsSource(workers)
     with contextlib.closing(ExecutionContext(_BINNING_THREAD_COUNT)) as context:
-        bin_mapper = BinMapper.fit_bins(source, roles, options, context)
+        bin_mapper = BinMapper.fit_bins(source, roles, learner.options, context)
     workers.enqueue_command(Shard.bin_rows, bin_mapper)
-    return fit_metadata(source, bin_mapper, options, partial(workers.execute_command, Shard.apply_target_step))
+    map_partitions = partial(workers.execute_command, Shard.apply_partition_step)
+    metadata = fit_metadata(source, bin_mapper, learner.options, learner.requirements, map_partitions)
+    # All of a shard's rows can be copies of rows on other shards.
+    workers.retain_shards([row_count > 0 for row_count in map_partitions(DatasetPartition.get_row_count)])
+    return metadata
 
 
 def _write_typed_node_table(model: Model) -> pa.Table:

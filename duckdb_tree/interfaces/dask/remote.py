@@ -121,8 +121,8 @@ class RemoteSampler:
     def store_oob_trees(self, first_tree: int, sample_ids: Sequence[int], trees: Tree) -> None:
         self._workers.enqueue_command(Shard.store_oob_trees, first_tree, sample_ids, trees)
 
-    def sum_oob_results(self, method: Callable[..., Any], argument: float) -> Any:
-        return self._workers.query_shards(Shard.sum_oob_results, method, argument)
+    def sum_oob_results(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        return self._workers.query_shards(Shard.sum_oob_results, method, *arguments)
 
     def query_partitions(self, method: Callable[..., Any], *arguments: Any) -> Any:
         return self._workers.query_shards(Shard.call_sampler, method, *arguments)

@@ -1,5 +1,6 @@
 """A worker's partition of the dataset. Only `ShardSpec` is pickled; state is rebuilt by replaying the command log."""
 
+import hashlib
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -76,11 +77,12 @@ class Shard:
 
     def bin_rows(self, bin_mapper: BinMapper) -> None:
         learner = self._spec.learner
+        digest = hashlib.blake2b(repr(self._spec.file_ranges).encode(), digest_size=7).digest()
         self._partition = DatasetPartition(
-            self._store, bin_mapper, learner.options, self._context, needs_row_hashes=learner.needs_row_hashes
+            self._store, bin_mapper, learner.options, self._context, learner.requirements, int.from_bytes(digest)
         )
 
-    def apply_target_step(self, step: Callable[..., Any], *arguments: Any) -> list[Any]:
+    def apply_partition_step(self, step: Callable[..., Any], *arguments: Any) -> list[Any]:
         return self._partition.apply_step(step, *arguments)
 
     def create_sampler(self, metadata: DatasetMetadata) -> None:
@@ -134,8 +136,8 @@ class Shard:
         ranges, partition = self._get_local_ranges(depth, starts), self._splitter.get_partition(depth)
         return compute_node_statistics(target, row_statistics, partition, ranges, node_sums, self._context)
 
-    def sum_oob_results(self, method: Callable[..., Any], argument: float) -> Any:
-        return self._sampler.sum_oob_results(method, argument)
+    def sum_oob_results(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        return self._sampler.sum_oob_results(method, *arguments)
 
     def call_sampler(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """A query or a command, as `method` is."""

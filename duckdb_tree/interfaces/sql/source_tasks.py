@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from duckdb_tree.errors import TreeError
+from duckdb_tree.evaluation.folds import TooFewRowsError
 from duckdb_tree.evaluation.schemas import FOLD_METRICS_SCHEMA
 from duckdb_tree.interfaces.sql.grouped_tasks import GroupedResult
 from duckdb_tree.interfaces.sql.jobs import CallbackTask, Task
@@ -16,7 +17,7 @@ from duckdb_tree.learners.registry import LEARNERS
 from duckdb_tree.model.node_table.writer import LazyNodeTable
 from duckdb_tree.options import Options
 from duckdb_tree.runtime.context import ExecutionContext
-from duckdb_tree.training.dataset import BinnedDataset, DatasetBuilder
+from duckdb_tree.training.dataset import BinnedDataset, DatasetBuilder, DatasetRequirements
 from duckdb_tree.training.histogram.reports import build_bitmap_table, build_count_table
 
 _LEARNER_BY_FUNCTION = {
@@ -34,7 +35,9 @@ def create_training_task(call: Call) -> Task:
     if options.group_by is not None:
         source = _create_grouped_source(call, options, learner)
         return CallbackTask(source.append_chunk, lambda: GroupedResult.from_models(source.fit_models(learner)))
-    return _create_batch_task(call, options, learner, lambda data: LazyNodeTable(learner.fit_model(data, call.context)))
+    return _create_batch_task(
+        call, options, learner, learner.requirements, lambda data: LazyNodeTable(learner.fit_model(data, call.context))
+    )
 
 
 def create_update_task(call: Call) -> Task:
@@ -50,15 +53,16 @@ def create_cross_validation_task(call: Call) -> Task:
         source = _create_grouped_source(call, validator.options, validator.learner)
 
         def validate_group(options: Options, dataset: BinnedDataset, context: ExecutionContext) -> Any:
-            if dataset.row_count < options.folds:
-                return FOLD_METRICS_SCHEMA.empty_table()
             arguments = call.arguments | options.select_values(["class_weight", "task"])
-            return CrossValidator(arguments).validate_dataset(dataset, context, source.class_counts)
+            try:
+                return CrossValidator(arguments).validate_dataset(dataset, context, source.class_counts)
+            except TooFewRowsError:
+                return FOLD_METRICS_SCHEMA.empty_table()
 
-        map_groups = partial(source.map_groups, validate_group, validator.learner.algorithm, needs_row_hashes=True)
+        map_groups = partial(source.map_groups, validate_group, validator.requirements)
         return CallbackTask(source.append_chunk, lambda: GroupedResult.from_results(map_groups()))
     validate_dataset = partial(validator.validate_dataset, context=call.context)
-    return _create_batch_task(call, validator.options, validator.learner, validate_dataset, needs_row_hashes=True)
+    return _create_batch_task(call, validator.options, validator.learner, validator.requirements, validate_dataset)
 
 
 def create_bitmap_task(call: Call) -> Task:
@@ -76,20 +80,13 @@ def _create_batch_task(
     call: Call,
     options: Options,
     learner: BatchLearner,
+    requirements: DatasetRequirements,
     compute_result: Callable[[BinnedDataset], Any],
-    *,
-    needs_row_hashes: bool = False,
 ) -> Task:
-    needs_row_hashes |= learner.needs_row_hashes
     builder = _create_builder(call, _get_target(call), options)
     assert builder.roles.target is not None
     learner.validate_target(builder.roles.target)
-
-    def run_learner() -> Any:
-        dataset = builder.build_dataset(algorithm=learner.algorithm, needs_row_hashes=needs_row_hashes)
-        return compute_result(dataset)
-
-    return CallbackTask(builder.append_chunk, run_learner)
+    return CallbackTask(builder.append_chunk, lambda: compute_result(builder.build_dataset(requirements)))
 
 
 def _create_stream_task(learner: StreamLearner) -> Task:

@@ -23,6 +23,7 @@ from duckdb_tree.training.binning.feature_binning import FeatureBinning
 from duckdb_tree.training.dataset import BinnedDataset
 from duckdb_tree.training.growth.tree_builder import compute_split_arrays, compute_value_arrays
 from duckdb_tree.training.model_builder import build_model
+from duckdb_tree.training.observations.recount import count_source_rows, replace_row_counts
 
 _GROWTH_OPTIONS = ("max_depth", "utility", "folds", "min_error_cut", "min_split_rows", "seed")
 _RECORDED_OPTIONS = (*_GROWTH_OPTIONS, "max_bins", "weight", "class_weight")
@@ -51,9 +52,11 @@ class NBTreeLearner(BatchLearner):
         node_sums, class_counts = (_sum_over_subtrees(nodes, leaves, statistics) for statistics in leaf_statistics)
         arrays = _compute_structure_arrays(nodes, splits, dataset.binnings)
         tree = Tree(**arrays, **compute_value_arrays(dataset.target, node_sums, class_counts, is_entropy=True))
+        if len(dataset.source_row_counts):
+            tree = _recount_rows(tree, dataset, nodes, data.partition, context)
         smoothing = self.options.smoothing
         if smoothing is None:
-            smoothing = _DEFAULT_SMOOTHING if self.options.max_depth else 0.0
+            smoothing = _DEFAULT_SMOOTHING * dataset.rows_per_observation if self.options.max_depth else 0.0
         if smoothing:
             tree = tree.apply_smoothing(smoothing)
             exponents = select_exponents(losses, _POOLED_ROW_COUNT / dataset.row_count)
@@ -61,6 +64,16 @@ class NBTreeLearner(BatchLearner):
             naive_bayes = replace(naive_bayes, log_priors=np.log(tree.take_outputs(leaves)))
         options = self.options.select_values(_RECORDED_OPTIONS) | {"smoothing": smoothing}
         return build_model(kind="nbtree", metadata=dataset, nodes=tree, options=options, naive_bayes=naive_bayes)
+
+
+def _recount_rows(
+    tree: Tree, dataset: BinnedDataset, nodes: Array, partition: Array, context: ExecutionContext
+) -> Tree:
+    leaf_by_position = context.allocate_array(len(partition), np.uint32)
+    for leaf in (tree.child_count == 0).nonzero()[0].tolist():
+        start = nodes["start"][leaf]
+        leaf_by_position[start : start + nodes["row_count"][leaf]] = leaf
+    return replace_row_counts(tree, count_source_rows(tree, dataset, partition, leaf_by_position))
 
 
 def _sum_over_subtrees(nodes: Array, leaves: Array, leaf_values: Array) -> Array:

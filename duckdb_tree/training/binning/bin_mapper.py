@@ -39,6 +39,7 @@ class BinMapper:
         context: ExecutionContext,
         *,
         presorts_all: bool = False,
+        is_group: bool = False,
     ) -> BinMapper:
         """With `presorts_all`, every numerical feature is presorted, and gets no bins and no check."""
         column_checks.check_row_count(source.row_count, source.skipped_row_count, roles)
@@ -52,7 +53,7 @@ class BinMapper:
 
         categories = {fitter.columns[index]: fitter.categories[index] for index in sorted(fitter.categories)}
         check_text_columns(categories, roles.target, options)
-        if class_binning:
+        if class_binning and not is_group:  # a group's table has passed these checks as a whole
             _check_classes(class_binning, source.row_count, options)
         binnings = {index: result for index, result in enumerate(results) if isinstance(result, FeatureBinning)}
         skipped = {

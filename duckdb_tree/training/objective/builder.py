@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from duckdb_tree.data.column_store import COLUMN_STATISTICS_DTYPE
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.errors import TreeError
 from duckdb_tree.options import Options
@@ -23,7 +24,8 @@ class RowStatisticsBuilder:
     """Fills one partition's `rows.quantized_values` in the steps that `quantize_target` calls."""
 
     rows: RowStatistics
-    weights: Array  # float64 (row_count,), or empty without a weight column
+    weights: Array  # float64 (row_count,), or empty if all are equal
+    source_row_counts: Array  # as in `BinnedDataset`
 
     def apply_step(self, step: Callable[..., Any], *arguments: Any) -> list[Any]:
         """The `PartitionMapper` of these rows alone."""
@@ -41,16 +43,28 @@ class RowStatisticsBuilder:
     def quantize_values(self, quantizer: TargetQuantizer) -> int:
         return quantizer.quantize_values(self.rows.target_values, self.rows.quantized_values)
 
+    def count_imprecise_values(self, quantizer: TargetQuantizer) -> int:
+        return quantizer.count_imprecise_values(self.rows.target_values)
+
     def sum_targets(self, target_count: int) -> Array:
-        """Return int64 (2, target_count): the row count and the sum of each class or, for regression, of all rows."""
+        """Return int64 (2, target_count): the source rows and the sum of each class or, for regression, of all rows."""
         sums = np.zeros((2, target_count), np.int64)
-        _sum_targets(self.rows.labels, self.rows.quantized_values, sums)
+        _sum_targets(self.rows.labels, self.rows.quantized_values, self.source_row_counts, sums)
         return sums
 
 
 class PartitionMapper(Protocol):
     def __call__(self, step: Callable[..., Any], *arguments: Any) -> list[Any]:
         """Call a method of `RowStatisticsBuilder` on every partition, and return the results."""
+
+
+def describe_values(values: Array) -> Array:
+    """Return COLUMN_STATISTICS_DTYPE (1,), with the fields that `quantize_target` reads, of float64 `values`."""
+    statistics = np.zeros(1, COLUMN_STATISTICS_DTYPE)
+    statistics["min_value"], statistics["max_value"] = values.min(initial=np.inf), values.max(initial=-np.inf)
+    blocks = np.array_split(values, len(values) // 2**20 + 1)
+    statistics["non_integer_count"] = sum(np.count_nonzero(np.floor(block) != block) for block in blocks)
+    return statistics
 
 
 def create_target(bin_mapper: BinMapper, options: Options) -> Target:
@@ -108,6 +122,14 @@ def _quantize_values(
     precision_loss_count = sum(map_partitions(RowStatisticsBuilder.quantize_values, quantizer))
     low, high = target_statistics["min_value"], target_statistics["max_value"]
     if 2 * precision_loss_count > row_count and low < high:
+        unweighted_count = sum(map_partitions(RowStatisticsBuilder.count_imprecise_values, quantizer))
+        if options.weight and 2 * unweighted_count <= row_count:
+            raise TreeError(
+                f"the weight {options.weight!r} is too uneven: next to a weight of "
+                f"{target.max_weight * target.weight_scale:g}, the targets of {precision_loss_count:,} of "
+                f"{row_count:,} rows lose precision in fixed point",
+                "correct or limit the largest weights",
+            )
         raise TreeError(
             f"the target {target.column.name!r} has range [{low:g}, {high:g}], in which {precision_loss_count:,} of "
             f"{row_count:,} values lose precision in {VALUE_BITS}-bit fixed point",
@@ -129,7 +151,7 @@ def _divide_weights(labels: Array, quantized_values: Array, divisor: int, class_
 
 
 @jit_kernel
-def _sum_targets(labels: Array, quantized_values: Array, sums: Array) -> None:
+def _sum_targets(labels: Array, quantized_values: Array, source_row_counts: Array, sums: Array) -> None:
     for row in range(len(quantized_values)):
-        sums[0, labels[row]] += 1
+        sums[0, labels[row]] += source_row_counts[row] if len(source_row_counts) else 1
         sums[1, labels[row]] += quantized_values[row, 0] if has_quantized_values(quantized_values) else 1

@@ -11,6 +11,7 @@ from duckdb_tree.runtime.jit import Array, Record, jit_kernel
 from duckdb_tree.training.objective.target import VALUE_BITS, get_row_weight
 
 _SUM_BITS = 62
+_MIN_STEPS = 500  # from zero, for a relative error of 0.001
 _MAX_MAGNITUDE = 1e150  # its square is a finite double
 
 
@@ -39,6 +40,11 @@ class TargetQuantizer:
             raise _create_range_error(self.column)
         return precision_loss_count
 
+    def count_imprecise_values(self, values: Array) -> int:
+        """Return the number of `values` that lose precision whatever their weights are."""
+        min_magnitude = _MIN_STEPS * self.step
+        return int(np.count_nonzero((values != 0) & (values > -min_magnitude) & (values < min_magnitude)))
+
 
 def _create_range_error(column: Column) -> TreeError:
     reason = f"the target {column.name!r} has values that are infinite or beyond 1e±150"
@@ -53,5 +59,5 @@ def _quantize_values(values: Array, offset: float, step: float, divisor: float, 
             return -1
         weight = get_row_weight(quantized_values, row)
         quantized_values[row, 0] = int(np.rint(weight * np.rint((values[row] - offset) / step) / divisor))
-        precision_loss_count += 0 < abs(values[row]) < 500 * step * max(divisor / weight, 1.0)
+        precision_loss_count += 0 < abs(values[row]) < _MIN_STEPS * step * max(divisor / weight, 1.0)
     return precision_loss_count

@@ -15,6 +15,9 @@ from duckdb_tree.training.objective.target import Target
 _MAX_TOTAL_WEIGHT = 2.0**52  # exact as a double
 _MIN_WEIGHT_UNITS = 720_720  # divisible by 1 to 16, so that simple ratios to the minimum weight stay exact
 _MAX_WEIGHT = 1e100
+_RESCALING_MARGIN = 1e20
+
+MULTIPLICITY_COLUMN = Column("count(*)", "BIGINT")  # the weights of merged copies, in a table without weights
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,13 @@ class WeightQuantizer:
     ) -> WeightQuantizer:
         """`statistics` describes `column`, and is ignored without one."""
         low, high = (statistics["min_value"], statistics["max_value"]) if column else (1, 1)
-        low, high = low * class_factors.min(), high * class_factors.max()
         if not 1 / _MAX_WEIGHT <= low <= high <= _MAX_WEIGHT:
             raise _create_range_error(column, high if high > _MAX_WEIGHT else low)
+        if high * class_factors.max() > _MAX_WEIGHT:
+            raise _create_product_error(column, high, class_factors.max())
+        if low * class_factors.min() < 1 / _MAX_WEIGHT:
+            raise _create_product_error(column, low, class_factors.min())
+        low, high = low * class_factors.min(), high * class_factors.max()
         max_multiplier = _MAX_TOTAL_WEIGHT / (row_count * high)
         if max_multiplier >= 1 and not (column and statistics["non_integer_count"]) and not (class_factors % 1).any():
             return cls(column, class_factors, 1.0)
@@ -45,6 +52,12 @@ class WeightQuantizer:
         if not (divisor := _quantize_weights(weights, labels, self.class_factors, self.multiplier, out)):
             raise _create_range_error(self.column, np.inf)
         return divisor
+
+
+def can_rescale_weights(statistics: Record) -> bool:
+    """Return whether a column's weights stay valid if rows are merged or replicated."""
+    limit = _MAX_WEIGHT / _RESCALING_MARGIN
+    return bool(1 / limit <= statistics["min_value"] <= statistics["max_value"] <= limit)
 
 
 def compute_class_factors(class_weight: str | Mapping[str, float] | None, target: Target, class_totals: Array) -> Array:
@@ -66,6 +79,16 @@ def _create_range_error(column: Column | None, weight: float) -> TreeError:
     parameter = f"the weight {column.name!r}" if column else "class_weight"
     reason = f"{parameter} must be 0 or in [1e-100, 1e100], but a row's weight is {weight:g}"
     return TreeError(reason, "correct any negative or infinite weights, or rescale the weights")
+
+
+def _create_product_error(column: Column | None, weight: float, factor: float) -> TreeError:
+    if not column:
+        return _create_range_error(None, factor)
+    return TreeError(
+        f"the weight {column.name!r} times class_weight must be in [1e-100, 1e100], but the weights reach {weight:g} "
+        f"and the factors of class_weight reach {factor:g}",
+        "rescale the weights or class_weight",
+    )
 
 
 @jit_kernel

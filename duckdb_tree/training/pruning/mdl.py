@@ -41,9 +41,10 @@ def compute_node_costs(
 
 def _find_regression_subtree(tree: Tree, sample: EffectiveSample, split_bits: Array) -> Array:
     """Under Gaussian noise with the node's own variance, one bit equals 2 ln 2 variances of squared error."""
-    root_variance = tree.impurity[tree.roots][tree.tree_index]
-    variance = tree.impurity / np.where(root_variance, root_variance, 1)
-    noise_variance = variance * tree.row_count / np.maximum(tree.row_count - 1, 1) / sample.rows_per_weight
+    root_variance = sample.variance[tree.roots][tree.tree_index]
+    unit = np.where(root_variance, root_variance, 1)
+    variance, noise_variance = sample.variance / unit, sample.noise_variance / unit
+    noise_variance = noise_variance * tree.row_count / np.maximum(tree.row_count - 1, 1) / sample.rows_per_weight
     split_cost = 2 * math.log(2) * noise_variance * split_bits
     return find_min_cost_subtree(tree.first_child, sample.weight * variance, split_cost)
 

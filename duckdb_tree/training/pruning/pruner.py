@@ -12,7 +12,8 @@ from duckdb_tree.model.model import Model
 from duckdb_tree.model.tree import Tree, find_subtree
 from duckdb_tree.options import Options
 from duckdb_tree.runtime.jit import Array, jit_kernel
-from duckdb_tree.training.dataset import DatasetMetadata
+from duckdb_tree.training.dataset import BinnedDataset, DatasetMetadata
+from duckdb_tree.training.objective.influence import Extremes, InfluenceLimits
 from duckdb_tree.training.objective.target import RowStatistics, get_row_weight
 from duckdb_tree.training.pruning.cost_complexity import (
     find_complexity_subtree,
@@ -37,7 +38,8 @@ def prune_by_evidence(trees: Tree, method: str | None, bin_counts: Array) -> Tre
     if method not in ("mdl", "pessimistic"):
         return trees
     find_splits_to_keep = find_mdl_subtree if method == "mdl" else find_pessimistic_subtree
-    return trees.prune_splits(find_splits_to_keep(trees, EffectiveSample.from_tree(trees), bin_counts))
+    sample = EffectiveSample.from_tree(trees, limits_extremes=True)
+    return trees.prune_splits(find_splits_to_keep(trees, sample, bin_counts))
 
 
 def prune_model(model: Model, *, max_leaves: Any = None, complexity: Any = None) -> Model:
@@ -68,17 +70,20 @@ def apply_size_limits(tree: Tree, options: Options) -> tuple[Tree, Array]:
     return tree, retained_nodes
 
 
-def select_complexity(folds: Iterable[tuple[Tree, Array, Array]], row_statistics: RowStatistics) -> float:
+def select_complexity(folds: Iterable[tuple[Tree, Array, Array]], dataset: BinnedDataset) -> float:
     """Return the largest complexity with the minimum squared error on held-out rows.
 
     Each fold is a tree, its uint32 held-out rows and their leaves. For classification the error is the Brier score,
     which, unlike an error count, is sensitive to a rare class.
     """
+    assert dataset.target
+    statistics = dataset.row_statistics
+    limits = InfluenceLimits.from_extremes([Extremes.from_rows(statistics)], dataset.target, dataset.row_count)
     errors = np.zeros(len(_COMPLEXITY_GRID))
     for tree, rows, leaves in folds:
         node_errors, impurity = np.zeros(tree.node_count), normalize_impurity(tree)
         squared_norms = (tree.outputs**2).sum(axis=1)
-        _accumulate_node_errors(tree.parent, tree.outputs, squared_norms, row_statistics, rows, leaves, node_errors)
+        _accumulate_node_errors(tree.parent, tree.outputs, squared_norms, statistics, limits, rows, leaves, node_errors)
         for index, complexity in enumerate(_COMPLEXITY_GRID):
             is_internal = find_min_cost_subtree(tree.first_child, impurity, complexity)
             errors[index] += node_errors[find_subtree_leaves(tree.first_child, is_internal)].sum()
@@ -92,6 +97,7 @@ def _accumulate_node_errors(
     values: Array,
     squared_norms: Array,
     statistics: RowStatistics,
+    limits: InfluenceLimits,
     rows: Array,
     leaves: Array,
     out: Array,
@@ -100,8 +106,11 @@ def _accumulate_node_errors(
     labels, quantized_values, targets = statistics
     for index in range(len(rows)):
         row, node = rows[index], np.int64(leaves[index])
-        weight = get_row_weight(quantized_values, row)
+        weight = min(get_row_weight(quantized_values, row), limits.weight)
         while node >= 0:
             value = values[node, labels[row]]
-            out[node] += weight * ((targets[row] - value) ** 2 if len(targets) else 1 - 2 * value + squared_norms[node])
+            if len(targets):
+                out[node] += weight * min(abs(targets[row] - value), limits.residual) ** 2
+            else:
+                out[node] += weight * (1 - 2 * value + squared_norms[node])
             node = parent[node]

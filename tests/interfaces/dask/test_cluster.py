@@ -283,3 +283,11 @@ def test_a_paused_worker_is_an_error_that_names_the_setting(client, parquet_glob
             cluster.train_tree(client, parquet_glob, "y", max_depth=5)
     finally:
         set_status("running", None)
+
+
+@pytest.mark.parametrize(("kind", "options"), [("tree", {"max_depth": 6}), ("forest", {"max_depth": 3, "trees": 2})])
+def test_copies_on_different_workers_are_merged(connection, client, tmp_path, kind, options):
+    create_mixed_table(connection, 2000, "mixed")
+    for name, condition in {"a": "true", "b": "rowid % 4 > 0"}.items():
+        connection.execute(f"COPY (FROM mixed WHERE {condition}) TO '{tmp_path}/{name}.parquet'")
+    assert_matches_local_training(connection, client, kind, f"{tmp_path}/*.parquet", "y", **options)
