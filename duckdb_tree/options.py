@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from duckdb_tree.errors import Argument, TreeError, format_list
 from duckdb_tree.limits import MAX_BINS, MAX_DEPTH, MAX_FOLDS, MAX_SMOOTHING, MAX_TREES
+from duckdb_tree.losses.registry import LOSSES
 
 PARSE_ERRORS = (ValueError, TypeError, LookupError, OverflowError)
 COLUMN_OPTIONS = ("features", "exclude", "categorical", "max_bins")
@@ -71,10 +72,16 @@ def _parse_column_names(value: Any) -> tuple[str, ...]:
     return tuple(map(_parse_column_name, value))
 
 
+def _parse_label(value: Any) -> str:
+    if isinstance(value, list | tuple | dict):
+        raise ValueError
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def _parse_class_weights(value: Any) -> str | dict[str, float]:
     if isinstance(value, str):
         return _accept_choices("balanced").parse_value(value)
-    weights = {str(label).lower() if isinstance(label, bool) else str(label): float(value[label]) for label in value}
+    weights = {_parse_label(label): float(value[label]) for label in value}
     if not isinstance(value, dict) or not all(0 < weight < math.inf for weight in weights.values()):
         raise ValueError
     return weights
@@ -94,6 +101,7 @@ def parse_size(value: Any) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgtp".index((match[2] or " ").lower()))
 
 
+_BOOLEAN = OptionDomain("true or false", _parse_boolean)
 COLUMN_NAME = OptionDomain("a column name", _parse_column_name)
 COLUMN_NAMES = OptionDomain("a list of column names, such as ['a', 'b']", _parse_column_names)
 
@@ -162,8 +170,12 @@ class Options:
         lightgbm="path_smooth")
     monotone: Mapping[str, int] | None = _declare_option(
         None, OptionDomain("a map from feature name to 1, -1 or 0", _parse_directions),
-        "The predicted value, or the second class's probability, never falls (1) or never rises (-1) with a feature.",
+        "The predicted value, or the probability of label, never falls (1) or never rises (-1) with a feature.",
         "none", sklearn="monotonic_cst", lightgbm="monotone_constraints")
+    label: str | None = _declare_option(
+        None, OptionDomain("a class of the target", _parse_label),
+        "The class whose probability monotone constrains, and the default label of the model's metrics.",
+        "true or 1 for such a target; monotone requires it for other labels")
     seed: int = _declare_option(
         0, _accept_integers(0, 2**63 - 1), "The random seed for folds, bootstraps and feature sampling.",
         sklearn="random_state", lightgbm="seed")
@@ -176,7 +188,7 @@ class Options:
         None, COLUMN_NAME, "Validation uses rows with later values in this column than training does.",
         "none", sklearn="TimeSeriesSplit")
     weighted_metrics: bool = _declare_option(
-        False, OptionDomain("true or false", _parse_boolean),
+        False, _BOOLEAN,
         "Whether the column in weight also weights each fold's metrics.", "false", sklearn="score_params")
     group_by: str | None = _declare_option(
         None, COLUMN_NAME, "Each value of this column gets a model of its own rows.", "none")
@@ -188,7 +200,7 @@ class Options:
         "the square root of the feature count, or half of that count for regression, rounded up",
         sklearn="max_features", lightgbm="feature_fraction_bynode (a fraction)")
     loss: str | None = _declare_option(
-        None, _accept_choices("log_loss", "squared_error", "quantile", "poisson", "tweedie"),
+        None, _accept_choices(*LOSSES),
         "The loss that boosting minimizes. It settles the task.",
         "'log_loss' for classification, 'squared_error' for regression", sklearn="loss", lightgbm="objective")
     quantile: float = _declare_option(
@@ -209,6 +221,9 @@ class Options:
     feature_fraction: float | None = _declare_option(
         None, _accept_numbers(1e-6, 1), "The fraction of the features that each node of a boosted tree samples.",
         "chosen from the data", sklearn="max_features", lightgbm="feature_fraction_bynode")
+    random_thresholds: bool | None = _declare_option(
+        None, _BOOLEAN, "Whether a boosted tree tries only two random thresholds of a feature, which resists noise.",
+        "chosen from the data", sklearn="splitter", lightgbm="extra_trees")
     early_stopping_rounds: int | None = _declare_option(
         None, _accept_integers(1, MAX_TREES), "Boosting stops after this many rounds without improvement.",
         "chosen from the learning rate", sklearn="n_iter_no_change", lightgbm="early_stopping_round")
@@ -244,7 +259,7 @@ class Options:
             raise TreeError(t"{Argument('fold_by')} and {Argument('order_by')} exclude each other", "omit one of them")
         if self.weighted_metrics and not self.weight:
             raise TreeError(t"{Argument('weighted_metrics')} needs {Argument('weight')}", "pass a column, or omit it")
-        if self.loss and self.task not in (None, _get_task(self.loss)):
+        if self.loss and self.task not in (None, LOSSES[self.loss].task):
             reason = t"{Argument('loss', self.loss)} does not apply to {Argument('task', self.task)}"
             raise TreeError(reason, "omit one of them")
 
@@ -253,7 +268,7 @@ class Options:
         """Validate a user's arguments. None (NULL) selects the default."""
         values = {name: _parse_argument(name, value) for name, value in arguments.items() if value is not None}
         if loss := values.get("loss"):
-            values.setdefault("task", _get_task(loss))
+            values.setdefault("task", LOSSES[loss].task)
         return cls(**values, explicit_names=frozenset(values))
 
     @property
@@ -276,10 +291,6 @@ class Options:
 OPTION_SPECS: dict[str, OptionSpec] = {
     option.name: option.metadata["spec"] for option in fields(Options) if option.metadata
 }
-
-
-def _get_task(loss: str) -> str:
-    return "classification" if loss == "log_loss" else "regression"
 
 
 def _parse_argument(name: str, value: Any) -> Any:

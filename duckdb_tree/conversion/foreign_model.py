@@ -65,6 +65,7 @@ class ForeignModel:
     library: str
     objective: str
     link: str  # as in `Boosting`
+    loss_options: dict[str, Any]  # the training options of the same loss, or none if there is no such loss
     baseline: list[float]
     feature_names: list[str]
     trees: list[ForeignTree]
@@ -76,6 +77,10 @@ class ForeignModel:
     saved_labels: list[Any] | None = None
     # The categorical features whose codes may stand for values that the file does not record.
     undecoded_features: set[int] = field(default_factory=set)
+
+
+def get_tweedie_options(power: float) -> dict[str, Any]:
+    return {"loss": "poisson"} if power == 1 else {"loss": "tweedie", "tweedie_power": power}
 
 
 def require_valid(condition: Any, reason: str) -> None:

@@ -59,7 +59,7 @@ def import_model(
     sql_type = Column.from_description(target, label_type).sql_type if class_count else "DOUBLE"
     target_column = Column(target, sql_type, is_categorical=bool(class_count))
     info: dict[str, Any] = {
-        "options": {},
+        "options": foreign_model.loss_options,
         "rows_skipped": 0,
         "skipped_columns": {},
         "imported_from": {"library": foreign_model.library, "objective": foreign_model.objective},

@@ -11,6 +11,7 @@ from duckdb_tree.conversion.foreign_model import (
     ForeignModel,
     ForeignTree,
     UnsupportedModelError,
+    get_tweedie_options,
     require_supported_size,
     require_valid,
     require_within_limit,
@@ -72,6 +73,7 @@ def read_lightgbm_model(text: str, categorical_names: Sequence[str] | None) -> F
         library="LightGBM",
         objective=objective,
         link=link,
+        loss_options=_read_loss_options(objective, trailer),
         baseline=baseline,
         feature_names=feature_names,
         trees=trees,
@@ -80,6 +82,20 @@ def read_lightgbm_model(text: str, categorical_names: Sequence[str] | None) -> F
         covers_are_row_counts=True,
         predicts_rate=objective in _RATE_OBJECTIVES,
     )
+
+
+def _read_loss_options(objective: str, trailer: str) -> dict[str, Any]:
+    parameters = dict(re.findall(r"^\[(\w+): (.*)\]$", trailer, re.MULTILINE))
+    match objective:
+        case "poisson":
+            return {"loss": "poisson"}
+        case "regression_l1":
+            return {"loss": "quantile", "quantile": 0.5}
+        case "quantile" if "alpha" in parameters:
+            return {"loss": "quantile", "quantile": float(parameters["alpha"])}
+        case "tweedie" if "tweedie_variance_power" in parameters:
+            return get_tweedie_options(float(parameters["tweedie_variance_power"]))
+    return {}
 
 
 def _parse_fields(section: str) -> dict[str, str]:

@@ -9,7 +9,7 @@ from duckdb_tree.conversion.naive_bayes_sql import format_naive_bayes_scores
 from duckdb_tree.conversion.postgres_dialect import PostgresDialect
 from duckdb_tree.errors import Argument, TreeError, suggest_name
 from duckdb_tree.model.arguments import find_requested_class
-from duckdb_tree.model.boosting import MAX_LOG_ODDS
+from duckdb_tree.model.boosting import MAX_LOG_ODDS, UNBOUNDED
 from duckdb_tree.model.grouped import GroupedModel
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.predicates import Region, create_predicate_formatters
@@ -88,6 +88,9 @@ class _ModelFormatter:
         link = self._model.boosting.link
         dialect = self._dialect
         scores = self._format_raw_scores(self._model.boosting.baseline)
+        if self._model.boosting.bounds != UNBOUNDED:
+            lower, upper = map(dialect.format_double, self._model.boosting.bounds)
+            return f"least(greatest({scores[0]}, {lower}), {upper})"
         if link == "identity":
             return scores[0]
         if link == "log":

@@ -11,6 +11,7 @@ from duckdb_tree.conversion.foreign_model import (
     ForeignModel,
     ForeignTree,
     UnsupportedModelError,
+    get_tweedie_options,
     require_supported_size,
     require_valid,
 )
@@ -83,6 +84,7 @@ def read_xgboost_model(text: str, missing: float | None, rounds: str | None) -> 
         library="XGBoost",
         objective=objective,
         link=link,
+        loss_options=_read_loss_options(learner["objective"]),
         baseline=np.broadcast_to(_read_baseline(parameters["base_score"], link), score_count).tolist(),
         feature_names=feature_names,
         trees=trees,
@@ -106,6 +108,19 @@ def _may_have_lost_encodings(learner: dict[str, Any], version: list[int]) -> boo
         return False
     has_declared_types = "q" in feature_types
     return version < [3, 4] or not has_declared_types
+
+
+def _read_loss_options(objective: dict[str, Any]) -> dict[str, Any]:
+    match objective:
+        case {"name": "count:poisson"}:
+            return {"loss": "poisson"}
+        case {"name": "reg:absoluteerror"}:
+            return {"loss": "quantile", "quantile": 0.5}
+        case {"name": "reg:quantileerror", "quantile_loss_param": {"quantile_alpha": alpha}}:
+            return {"loss": "quantile", "quantile": float(alpha.strip("[()]"))}
+        case {"name": "reg:tweedie", "tweedie_regression_param": {"tweedie_variance_power": power}}:
+            return get_tweedie_options(float(power))
+    return {}
 
 
 def _read_baseline(text: str, link: str) -> Array:

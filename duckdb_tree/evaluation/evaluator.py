@@ -107,6 +107,9 @@ class ProbabilityEvaluator(LeafEvaluator):
 
 def find_positive_class(model: Model, label: str | None) -> int | None:
     """Return the class index of `label` or, by default, of the rarer of two classes."""
+    if label is None and (trained_label := model.training_info["options"].get("label")):
+        with contextlib.suppress(TreeError):  # a group may lack the class
+            return model.find_class_index(trained_label)
     if label is None:
         return choose_positive_class(model.count_training_classes().tolist())
     return find_requested_class(model, label)
@@ -124,6 +127,14 @@ def get_prior(model: Model) -> Array | None:
     if model.training_info["options"].get("class_weight"):
         return model.count_training_classes() / nodes.row_count[nodes.roots].sum()
     return nodes.take_frequencies(nodes.roots).mean(axis=0)
+
+
+def get_baseline_prediction(model: Model) -> float | None:
+    """Return the best constant prediction of a regression model's training rows, under its own loss."""
+    if model.boosting and not model.loss.predicts_mean and not model.is_imported:
+        return model.boosting.baseline[0]
+    prior = get_prior(model)
+    return None if prior is None else prior.item()
 
 
 def apply_threshold(probabilities: Array, positive_class: int | None, threshold: float) -> Array:

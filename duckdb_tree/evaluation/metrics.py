@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from duckdb_tree.evaluation.score_histogram import ScoreHistogram, divide_or_none
+from duckdb_tree.losses.base import Loss
+from duckdb_tree.losses.log_loss import MIN_PROBABILITY
 from duckdb_tree.runtime.elementary import compute_log
 from duckdb_tree.runtime.jit import Array, jit_inline, jit_kernel, to_uint64
 
-_MIN_PROBABILITY = math.ulp(1)  # as in scikit-learn: one confident error would make log loss infinite
 _CALIBRATION_EDGES = np.linspace(0, 1, 11)  # a bin includes its upper edge, as in scikit-learn's calibration_curve
 _ACTUAL, _PREDICTED, _CORRECT = range(3)  # the columns of a class's weights
 
@@ -27,13 +28,9 @@ def choose_positive_class(class_counts: Sequence[int]) -> int | None:
     return int(class_counts[1] <= class_counts[0]) if len(class_counts) == 2 else None
 
 
-def compute_log_losses(likelihoods: Array) -> Array:
-    return -np.log(np.maximum(likelihoods, _MIN_PROBABILITY))
-
-
 @jit_inline
 def compute_log_loss(likelihood: float) -> float:
-    return -compute_log(max(likelihood, _MIN_PROBABILITY))
+    return -compute_log(max(likelihood, MIN_PROBABILITY))
 
 
 class ClassificationMetrics:
@@ -73,13 +70,16 @@ class ClassificationMetrics:
             "balanced_accuracy": (correct[has_recall] / actual[has_recall]).mean(),
             "macro_f1": (2 * correct[has_f1] / (actual + predicted)[has_f1]).mean(),
             "log_loss": self._log_loss / total_weight,
+            "loss": self._log_loss / total_weight,
             "brier_score": self._squared_error / total_weight / (2 if len(self._classes) == 2 else 1),
             "calibration_error": np.abs(self._calibration_sums).sum() / total_weight,
         }
         if self._prior is not None:
             likelihoods = np.pad(self._prior, (0, len(actual) - len(self._prior)))
-            metrics["baseline_log_loss"] = actual @ compute_log_losses(likelihoods) / total_weight
+            metrics["baseline_log_loss"] = actual @ -np.log(np.maximum(likelihoods, MIN_PROBABILITY)) / total_weight
+            metrics["baseline_loss"] = metrics["baseline_log_loss"]
         if positive_class is not None:
+            metrics["bias"] = self._calibration_sums.sum() / total_weight
             curve = self._scores.compute_curve()
             metrics["auc"], metrics["average_precision"] = curve.compute_auc(), curve.compute_average_precision()
             metrics["precision"] = divide_or_none(correct[positive_class], predicted[positive_class])
@@ -88,10 +88,15 @@ class ClassificationMetrics:
 
 
 class RegressionMetrics:
-    """`prior` is the baseline's float64 (1,) prediction, if it is known."""
+    """`prior` is the training rows' float64 (1,) mean, and `baseline` their best constant under `loss`, if known."""
 
-    def __init__(self, prior: Array | None) -> None:
-        self._prior, self._row_count, self._origin = prior, 0, 0.0
+    def __init__(self, prior: Array | None, loss: Loss, baseline: float | None) -> None:
+        self._prior = prior
+        self._loss = loss
+        self._baseline = baseline
+        self._row_count = 0
+        self._origin = 0.0
+        self._loss_sum = self._baseline_loss_sum = self._error = 0.0
         self._weight = self._squared_error = self._absolute_error = self._mean = self._sum_of_squares = 0.0
 
     def add_batch(self, targets: Targets, values: Array) -> None:
@@ -104,6 +109,7 @@ class RegressionMetrics:
         absolute_error, squared_error, batch_weight, batch_mean, sum_of_squares = _sum_errors(
             actual, weights, values, self._origin
         )
+        self._add_losses(targets, values)
         self._absolute_error += absolute_error
         self._squared_error += squared_error
         # The pairwise variance update (Chan, Golub and LeVeque, 1979).
@@ -122,11 +128,29 @@ class RegressionMetrics:
             "rmse": math.sqrt(self._squared_error / self._weight),
             "mae": self._absolute_error / self._weight,
             "r2": divide_or_none(self._sum_of_squares - self._squared_error, self._sum_of_squares),
+            "loss": _divide_loss(self._loss_sum, self._weight),
+            "bias": self._error / self._weight,
         }
+        if self._baseline is not None:
+            metrics["baseline_loss"] = _divide_loss(self._baseline_loss_sum, self._weight)
         if self._prior is not None:
             bias = self._origin - self._prior.item() + self._mean
             metrics["baseline_rmse"] = math.hypot(math.sqrt(self._sum_of_squares / self._weight), bias)
         return metrics
+
+    def _add_losses(self, targets: Targets, values: Array) -> None:
+        actual, weights = targets
+        with np.errstate(all="ignore"):  # an infinite target or prediction gives an infinite loss
+            self._error += (weights * (values[:, 0] - actual)).sum()
+            self._loss_sum += (weights * self._loss.compute_metric(actual, values)).sum()
+            if self._baseline is not None:
+                baseline_losses = self._loss.compute_metric(actual, np.full((1, 1), self._baseline))
+                self._baseline_loss_sum += (weights * baseline_losses).sum()
+
+
+def _divide_loss(loss_sum: float, weight: float) -> float | None:
+    """The loss is undefined if a target is outside its domain, as a negative count is."""
+    return None if math.isnan(loss_sum) else loss_sum / weight
 
 
 def pad_classes(sums: Array, targets: Targets) -> Array:

@@ -10,6 +10,7 @@ from duckdb_tree.evaluation.evaluator import (
     ProbabilityEvaluator,
     apply_threshold,
     find_positive_class,
+    get_baseline_prediction,
     get_prior,
     parse_threshold,
 )
@@ -46,7 +47,7 @@ class _ClassificationEvaluator(ProbabilityEvaluator):
 class _RegressionEvaluator(LeafEvaluator):
     def __init__(self, model: Model, weight: Any) -> None:
         super().__init__(model, weight)
-        self._metrics = RegressionMetrics(get_prior(model))
+        self._metrics = RegressionMetrics(get_prior(model), model.loss, get_baseline_prediction(model))
 
     def append_chunk(self, chunk: Chunk) -> None:
         predictor, targets, rows = self._prepare_chunk(chunk)

@@ -109,8 +109,11 @@ class Explainer:
                 attribution = self._get_attribution(name)
                 baselines[rows], contributions[rows] = attribution.attribute_sums(selected, sums.take(rows), context)
         contributions /= sums["divisor"][:, None]
+        baselines = (baselines + sums["initial_score"]) / sums["divisor"]
+        if np.isfinite(sums["min_value"]).any():
+            _apply_bounds(sums["min_value"], sums["max_value"], baselines, contributions)
         contributions += 0.0  # no negative zeros
-        return (baselines + sums["initial_score"]) / sums["divisor"], contributions
+        return baselines, contributions
 
     def _get_attribution(self, method: str) -> Attribution:
         with self._lock:
@@ -170,6 +173,14 @@ class Explainer:
         if number < 1 or not number.is_integer():
             raise TreeError(t"{Argument('top_k')} cannot be {top_k}", "pass an integer of 1 or more")
         return min(int(number), len(self._feature_names))
+
+
+def _apply_bounds(min_values: Array, max_values: Array, baselines: Array, contributions: Array) -> None:
+    """Shrink the contributions of each row whose prediction is clipped, so that they still add up to it."""
+    totals = contributions.sum(axis=1)
+    predictions = np.clip(baselines + totals, min_values, max_values)
+    rows = ((predictions != baselines + totals) & (totals != 0)).nonzero()[0]
+    contributions[rows] *= ((predictions - baselines)[rows] / totals[rows])[:, None]
 
 
 def _list_group_inputs(models: list[Model], input_names: list[str]) -> Array:

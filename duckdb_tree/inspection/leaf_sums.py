@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from duckdb_tree.model.boosting import UNBOUNDED
 from duckdb_tree.model.grouped import GroupedModel
 from duckdb_tree.model.model import Model
 from duckdb_tree.prediction.grouped import GroupedPredictor
@@ -11,10 +12,10 @@ from duckdb_tree.prediction.predictor import Predictor
 from duckdb_tree.runtime.jit import Array, Record, jit_inline, to_int64, to_uint64
 
 # The sum is over `trees[tree_start:tree_stop]`, whose group starts at `first_tree`. The next three fields are for
-# `get_node_value`. The prediction is (`initial_score` + the sum) / `divisor`.
+# `get_node_value`. The prediction is (`initial_score` + the sum) / `divisor`, clipped to the last two.
 SUM_DTYPE = np.dtype(
     [(name, np.int64) for name in ("first_tree", "tree_start", "tree_stop", "value_offset", "value_width", "column")]
-    + [("initial_score", np.float64), ("divisor", np.float64)]
+    + [(name, np.float64) for name in ("initial_score", "divisor", "min_value", "max_value")]
 )
 
 
@@ -37,9 +38,12 @@ class LeafSums:
             width, node_count = max(own.nodes.class_count, 1), own.nodes.node_count
             classes = [model.class_index_by_label[label] for label in own.classes] or [0]
             keys += [group * self._class_count + class_index for class_index in classes]
+            bounds = own.boosting.bounds if own.boosting else UNBOUNDED
             for start, stop, *fields in _iter_sums(own):
                 value_offset = first_value - first_node * width
-                records.append((first_tree, first_tree + start, first_tree + stop, value_offset, width, *fields))
+                records.append(
+                    (first_tree, first_tree + start, first_tree + stop, value_offset, width, *fields, *bounds)
+                )
             trees.append(first_tree + own.tree_scores.argsort(kind="stable"))
             first_tree += own.tree_count
             first_node += node_count

@@ -12,7 +12,6 @@ from duckdb_tree.data.column_views import Chunk
 from duckdb_tree.data.dictionary import CategoryDictionary
 from duckdb_tree.evaluation.decoded_rows import accept_decoded_numbers, create_chunk, encode_numbers, split_into_batches
 from duckdb_tree.evaluation.evaluator import Evaluator
-from duckdb_tree.evaluation.metrics import compute_log_losses
 from duckdb_tree.inspection.schemas import IMPORTANCE_SCHEMA
 from duckdb_tree.model.model import Model
 from duckdb_tree.options import Options
@@ -121,12 +120,8 @@ class PermutationImportance(Evaluator):
 
 
 def _compute_losses(predictor: Predictor, inputs: list[pa.Array], actual: Array) -> Array:
-    """Return each row's log loss or squared error. That of an unseen class is a constant."""
     values = predictor.predict_values(create_chunk(predictor.model, inputs, len(actual)))
-    if predictor.model.is_regression:
-        return np.square(values[:, 0] - actual)
-    is_known = actual < values.shape[1]
-    return compute_log_losses(values[np.arange(len(actual)), (actual * is_known).astype(np.int64)] * is_known)
+    return predictor.model.loss.compute_metric(actual, values)
 
 
 @jit_kernel

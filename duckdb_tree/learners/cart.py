@@ -34,7 +34,7 @@ from duckdb_tree.training.pruning.pruner import prune_tree, select_complexity
 from duckdb_tree.training.splitting.monotone import compute_margin, resolve_monotone
 from duckdb_tree.training.splitting.types import SplitParameters
 
-RECORDED_OPTIONS = (*GROWTH_OPTIONS, "max_bins", "weight", "class_weight", "smoothing", "monotone")  # stored in info
+RECORDED_OPTIONS = (*GROWTH_OPTIONS, "max_bins", "weight", "class_weight", "smoothing", "monotone", "label")
 _INNER_FOLD_COUNT = 5  # of the cross-validation that selects a complexity
 # The default smoothing. docs/probabilities.md says how these were chosen.
 _REGRESSION_SMOOTHING, _MIN_CLASS_SMOOTHING, _MIN_EXPLAINED_FRACTION = 32.0, 6.0, 0.05
@@ -124,7 +124,7 @@ def create_grower(metadata: DatasetMetadata, options: Options, context: Executio
     assert metadata.target
     parameters = SplitParameters.from_options(metadata.target, options.criterion, options.min_leaf_rows or 1)
     parameters = parameters._replace(margin=compute_margin(metadata.target))
-    directions = resolve_monotone(options.monotone, metadata)
+    directions = resolve_monotone(options, metadata)
     return TreeGrower(metadata, parameters, directions, options.max_depth, options.seed, context)
 
 

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from duckdb_tree.data.casts import canonicalize_label
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.errors import Argument, TreeError, format_list
 from duckdb_tree.evaluation.decoded_rows import accept_decoded_numbers, create_chunk, encode_numbers, split_into_batches
-from duckdb_tree.evaluation.evaluator import get_prior
+from duckdb_tree.evaluation.evaluator import get_baseline_prediction, get_prior
 from duckdb_tree.evaluation.folds import assign_periods
 from duckdb_tree.evaluation.metrics import ClassificationMetrics, RegressionMetrics, Targets, choose_positive_class
 from duckdb_tree.evaluation.schemas import FOLD_METRICS_SCHEMA
@@ -52,6 +53,9 @@ class CrossValidator:
         class_counts = dataset.target_summary.get("class_counts", ())
         has_all_classes = len(class_counts) == len(source_class_counts)
         positive_class = choose_positive_class(source_class_counts if has_all_classes else class_counts)
+        assert dataset.target
+        if self.options.label and (label := canonicalize_label(self.options.label, dataset.target.column)):
+            positive_class = dataset.target.classes.index(label) if label in dataset.target.classes else None
         options, context.progress = self.options, 0.0
         parts = _assign_parts(dataset, options, context)
         has_replicas = not dataset.source_row_counts.all()
@@ -154,7 +158,11 @@ def _evaluate_fold(
         return expanded
 
     prior = expand_classes(get_prior(model))
-    metrics = ClassificationMetrics(classes, prior, positive_class) if classes else RegressionMetrics(prior)
+    metrics: ClassificationMetrics | RegressionMetrics
+    if classes:
+        metrics = ClassificationMetrics(classes, prior, positive_class)
+    else:
+        metrics = RegressionMetrics(prior, model.loss, get_baseline_prediction(model))
     features = [Column(item.name, "VARCHAR", True) if item.is_categorical else item for item in model.features]
     model = accept_decoded_numbers(replace(model, features=features))
     decoders = [_create_decoder(dataset, feature) for feature in model.used_features.tolist()]

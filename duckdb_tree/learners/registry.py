@@ -41,21 +41,24 @@ _SPECS = (
         kind="tree",
         train_function="train_tree",
         class_path="cart:CartLearner",
-        option_names=_TREE_OPTIONS,
+        option_names=(*_TREE_OPTIONS, "label"),
         runs_on_cluster=True,
     ),
     LearnerSpec(
         kind="forest",
         train_function="train_forest",
         class_path="forest:ForestLearner",
-        option_names=("trees", "features_per_split", *_TREE_OPTIONS),
+        option_names=("trees", "features_per_split", *_TREE_OPTIONS, "label"),
         runs_on_cluster=True,
     ),
     LearnerSpec(
         kind="boosted",
         train_function="train_boosted_trees",
         class_path="boosting.learner:BoostingLearner",
-        option_names=(*_BOOSTING_OPTIONS, *_DATASET_OPTIONS, "monotone", "seed", "memory_limit", "group_by"),
+        option_names=(
+            *(*_BOOSTING_OPTIONS, *_DATASET_OPTIONS, "monotone", "seed", "memory_limit", "group_by"),
+            *("label", "random_thresholds"),
+        ),
         runs_on_cluster=True,
     ),
     LearnerSpec(

@@ -13,6 +13,7 @@ LINKS = ("identity", "log", "logit", "softmax", "log1p")
 REGRESSION_LINKS = ("identity", "log", "log1p", "logit")
 # Log odds are clamped to this magnitude, the largest integer at which no probability rounds to 1.
 MAX_LOG_ODDS = 36.0
+UNBOUNDED = -np.inf, np.inf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,7 @@ class Boosting:
 
     link: str  # one of REGRESSION_LINKS, 'logit' for the second of two classes, or 'softmax'
     baseline: tuple[float, ...]  # one for each class with 'softmax', and otherwise one in all
+    bounds: tuple[float, float] = UNBOUNDED  # with 'identity': the range to which the raw score is clipped
 
 
 def create_boosted_tree(

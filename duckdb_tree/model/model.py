@@ -11,6 +11,8 @@ import pyarrow as pa
 from duckdb_tree.data.casts import canonicalize_label
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.errors import TreeError, format_list
+from duckdb_tree.losses.base import Loss
+from duckdb_tree.losses.registry import create_loss
 from duckdb_tree.model.boosting import Boosting
 from duckdb_tree.model.float32 import find_rounding_range
 from duckdb_tree.model.naive_bayes import NaiveBayesLeaves
@@ -56,6 +58,11 @@ class Model:
     def value_divisor(self) -> int:
         """A forest averages its trees."""
         return 1 if self.boosting else self.tree_count
+
+    @functools.cached_property
+    def loss(self) -> Loss:
+        """What training minimized. Only boosting has a choice."""
+        return create_loss(self.training_info["options"], len(self.classes))
 
     @property
     def is_imported(self) -> bool:

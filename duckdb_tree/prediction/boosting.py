@@ -4,17 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duckdb_tree.model.boosting import LINKS, MAX_LOG_ODDS
+from duckdb_tree.model.boosting import LINKS, MAX_LOG_ODDS, UNBOUNDED
 from duckdb_tree.model.model import Model
 from duckdb_tree.runtime.jit import Array, jit_inline, jit_internal
 
-_LOG, _LOG1P, _LOGIT, _SOFTMAX = map(LINKS.index, ("log", "log1p", "logit", "softmax"))
+_IDENTITY, _LOG, _LOG1P, _LOGIT, _SOFTMAX = map(LINKS.index, ("identity", "log", "log1p", "logit", "softmax"))
 
 
 class RawScores(NamedTuple):
     """A score for each class, or one for regression. With the logit link, the first class's is always 0."""
 
     link: int  # an index into LINKS
+    bounds: tuple[float, float]
     baselines: Array  # float64 (output_count,); empty unless the model is boosted
     tree_outputs: Array  # uint16 (tree_count,): the score that each tree adds to
     node_values: Array  # float64 (node_count,)
@@ -22,12 +23,18 @@ class RawScores(NamedTuple):
     @classmethod
     def from_model(cls, model: Model) -> RawScores:
         if not (boosting := model.boosting):
-            return cls(0, np.empty(0), np.empty(0, np.uint16), np.empty(0))
+            return cls(_IDENTITY, UNBOUNDED, np.empty(0), np.empty(0, np.uint16), np.empty(0))
         baselines = np.array(boosting.baseline)
         if boosting.link == "logit" and not model.is_regression:
             baselines = np.append(0.0, baselines)
         nodes = model.nodes
-        return cls(LINKS.index(boosting.link), baselines, nodes.predicted_class[nodes.roots], nodes.outputs.ravel())
+        return cls(
+            LINKS.index(boosting.link),
+            boosting.bounds,
+            baselines,
+            nodes.predicted_class[nodes.roots],
+            nodes.outputs.ravel(),
+        )
 
 
 @jit_inline
@@ -45,11 +52,13 @@ def add_leaf_scores(scores: RawScores, tree: int, row_nodes: Array, sums: Array)
 
 
 @jit_internal
-def apply_inverse_link(link: int, sums: Array) -> None:
+def apply_inverse_link(link: int, bounds: tuple[float, float], sums: Array) -> None:
     """Replace float64 (row_count, output_count) raw scores with probabilities or predicted values."""
     for row in range(len(sums)):
         scores = sums[row]
-        if link == _LOG:
+        if link == _IDENTITY:
+            scores[0] = min(max(scores[0], bounds[0]), bounds[1])
+        elif link == _LOG:
             scores[0] = np.exp(scores[0])
         elif link == _LOG1P:
             scores[0] = np.exp(scores[0]) - 1  # SQL has no expm1

@@ -27,7 +27,7 @@ from duckdb_tree.runtime.jit import Array, Record, jit_inline, jit_internal, jit
 # A group's ranges in the arrays of CompiledGroups. The values of node i start at `value_offset + i * value_width`.
 _GROUP_DTYPE = np.dtype(
     [(name, np.int32) for name in ("first_tree", "tree_count", "first_output", "output_count", "value_width", "link")]
-    + [("value_offset", np.int64)]
+    + [("value_offset", np.int64), ("min_value", np.float64), ("max_value", np.float64)]
 )
 _MIN_BRANCHLESS_FRACTION = 0.2  # of the training weight, that must continue below a level
 
@@ -92,7 +92,18 @@ def _compile_groups(model: GroupedModel, lookup: KeyLookup, nodes: Array) -> Com
         group = model.create_model(groups.start)
         scores, width = RawScores.from_model(group), values.shape[1]
         classes = [model.class_index_by_label[label] for label in group.classes] or [0]
-        records.append((0, 0, len(output_classes), len(classes), width, scores.link, first_value - first_node * width))
+        records.append(
+            (
+                0,
+                0,
+                len(output_classes),
+                len(classes),
+                width,
+                scores.link,
+                first_value - first_node * width,
+                *scores.bounds,
+            )
+        )
         output_classes += classes
         baselines += scores.baselines.tolist() or [0.0] * len(classes)
         tree_outputs.append(scores.tree_outputs)
@@ -187,7 +198,7 @@ def _write_values(
 ) -> int:
     """`sums` is float64 (1, output_count). Return the new `entry_count`."""
     if groups.is_boosted:
-        apply_inverse_link(group.link, sums)
+        apply_inverse_link(group.link, (group.min_value, group.max_value), sums)
     if not len(out.classes):
         out.values[row] = 0.0  # also the probability of a class that the group lacks
     for output in range(group.output_count):

@@ -128,7 +128,7 @@ def predict_rows(model: CompiledModel, scratch: PredictionScratch, row_count: in
             for row in range(len(row_nodes)):
                 classes[row] = find_argmax(sums[row]) if has_sums else model.node_classes[row_nodes[row]]
         if is_boosted and len(out.values):
-            apply_inverse_link(model.raw_scores.link, sums)
+            apply_inverse_link(model.raw_scores.link, model.raw_scores.bounds, sums)
         for row in range(len(row_nodes) if len(out.values) else 0):
             values = sums[row] if has_sums else model.node_values[row_nodes[row]]
             if len(out.requested_classes):

@@ -4,13 +4,14 @@ from sklearn.metrics import mean_absolute_error, r2_score, roc_auc_score, root_m
 
 from duckdb_tree.evaluation.metrics import RegressionMetrics, Targets
 from duckdb_tree.evaluation.score_histogram import MAX_DISTINCT_SCORES, ScoreHistogram
+from duckdb_tree.losses.squared_error import SquaredError
 
 
 @pytest.mark.parametrize("offset", [0, 1e9])
 def test_regression_metrics_match_scikit_learn_for_any_batch_sizes(offset):
     actual, noise, log_weights = np.random.default_rng(0).normal(size=(3, 1000))
     actual, predicted, weights = np.sort(actual) + offset, np.sort(actual) + offset + noise / 2, np.exp(log_weights)
-    accumulator = RegressionMetrics(np.array([offset + 0.5]))
+    accumulator = RegressionMetrics(np.array([offset + 0.5]), SquaredError(), None)
     for batch in np.split(np.arange(1000), [0, 1, 300]):
         accumulator.add_batch(Targets(actual[batch], weights[batch]), predicted[batch, None])
     functions = root_mean_squared_error, mean_absolute_error, r2_score
@@ -20,7 +21,7 @@ def test_regression_metrics_match_scikit_learn_for_any_batch_sizes(offset):
 
 
 def test_constant_target_has_no_r2():
-    accumulator = RegressionMetrics(None)
+    accumulator = RegressionMetrics(None, SquaredError(), None)
     accumulator.add_batch(Targets(np.full(100, 1234.567), np.full(100, 0.1)), np.zeros((100, 1)))
     assert accumulator.compute_metrics()["r2"] is None
 

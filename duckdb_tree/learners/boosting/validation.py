@@ -1,47 +1,61 @@
-"""The choice of validation rows, from counts that can be summed over partitions."""
+"""The validation rows of early stopping, and the limits that keep a single row from deciding it."""
 
-from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from duckdb_tree.errors import Argument, TreeError
-from duckdb_tree.learners.boosting.partition import BoostingPartition, KeyRange, PartitionAccess
+from duckdb_tree.learners.boosting.order_statistics import MAX_KEY, MIN_KEY, decode_doubles, find_keys_at_ranks
+from duckdb_tree.learners.boosting.run_setup import KeyRange, OutlierLimits
+from duckdb_tree.learners.boosting.shard import BoostingShard, Shards
 from duckdb_tree.options import Options
-from duckdb_tree.runtime.jit import Array
+from duckdb_tree.training.objective.target import Target
 
-_MIN_KEY, _MAX_KEY = -(2**63), 2**63 - 1
-_FOLD_COUNT = 5
+_MAX_FOLD_COUNT = 5
 _MAX_VALIDATION_ROWS = 100_000
 _SUFFICIENT_VALIDATION_ROWS = 4_000  # below this, further folds are validated too
+_ROWS_PER_OUTLIER, _MAX_OUTLIER_COUNT = 200, 4
 
 
-def find_keys_at_ranks(compute_counts: Callable[[Array], Array], ranks: Array) -> Array:
-    """Return the minimum int64 key at which the monotonic `compute_counts` reaches each rank, by bisection."""
-    low, high = np.full(len(ranks), _MIN_KEY), np.full(len(ranks), _MAX_KEY)
-    while (low < high).any():
-        middle = (low >> 1) + (high >> 1) + (low & high & 1)
-        is_reached = compute_counts(middle) >= ranks
-        low, high = np.where(is_reached, low, middle + 1), np.where(is_reached, middle, high)
-    return low
-
-
-def choose_validation_keys(partitions: PartitionAccess, row_count: int, options: Options) -> list[KeyRange]:
+def choose_folds(shards: Shards, row_count: int, options: Options) -> list[KeyRange]:
     """Return the validation rows of each fold. Equal keys stay together, and no fold has all rows."""
-    fold_size = min(row_count / _FOLD_COUNT, _MAX_VALIDATION_ROWS)
-    fold_count = 1 if options.order_by else min(max(round(_SUFFICIENT_VALIDATION_ROWS / fold_size), 1), _FOLD_COUNT)
-    ranks = row_count - fold_size * np.arange(1, min(fold_count, _FOLD_COUNT - 1) + 1)
-    compute_counts = partial(partitions.query_partitions, BoostingPartition.compute_cumulative_counts)
-    keys = find_keys_at_ranks(compute_counts, ranks.round())
-    keys -= compute_counts(keys) == row_count  # the last group is then a fold
-    last_keys = np.append(keys, [_MAX_KEY, _MIN_KEY][: 1 + (fold_count == _FOLD_COUNT)])
-    key_by_count = dict(sorted(zip(compute_counts(last_keys).tolist(), last_keys.tolist(), strict=True)))
+    fold_size = min(row_count / _MAX_FOLD_COUNT, _MAX_VALIDATION_ROWS)
+    fold_count = min(max(round(_SUFFICIENT_VALIDATION_ROWS / fold_size), 1), _MAX_FOLD_COUNT)
+    if options.order_by:
+        fold_count = 1  # an earlier fold would be validated by a model of later rows
+
+    # The folds are counted from the last row backwards. A boundary is the last key before a fold.
+    count_rows = partial(shards.query_partitions, BoostingShard.count_fold_keys)
+    ranks = (row_count - fold_size * np.arange(1, fold_count + 1)).round()
+    boundaries = find_keys_at_ranks(count_rows, ranks)
+    boundaries[ranks == 0] = MIN_KEY
+    boundaries[count_rows(boundaries) == row_count] -= 1  # the rows with the last key then form a fold
+    boundaries = np.append(boundaries, MAX_KEY)
+
+    boundary_by_rank = dict(zip(count_rows(boundaries).tolist(), boundaries.tolist(), strict=True))
     folds = [
-        (key_by_count[low] + 1, key_by_count[high]) for low, high in pairwise(key_by_count) if high - low < row_count
+        (boundary_by_rank[start] + 1, boundary_by_rank[stop])
+        for start, stop in pairwise(sorted(boundary_by_rank))
+        if stop - start < row_count
     ]
     if not folds:
         name = "order_by" if options.order_by else "fold_by"
         reason = t"early stopping needs at least 2 distinct values in {Argument(name)}, but there is 1"
         raise TreeError(reason, t"omit {Argument(name)}, or pass {Argument('trees')}")
     return folds
+
+
+def find_outlier_limits(shards: Shards, target: Target, row_count: int) -> OutlierLimits:
+    """Return the extremes that remain without the few most extreme rows."""
+    outlier_count = min(1 + row_count // _ROWS_PER_OUTLIER, _MAX_OUTLIER_COUNT, (row_count - 1) // 2)
+    ranks = np.array([1 + outlier_count, row_count - outlier_count])
+    limits = OutlierLimits(-np.inf, np.inf, target.max_weight)
+    if target.is_regression:
+        keys = find_keys_at_ranks(partial(shards.query_partitions, BoostingShard.count_targets), ranks)
+        min_target, max_target = decode_doubles(keys).tolist()
+        limits = limits._replace(min_target=min_target, max_target=max_target)
+    if target.is_weighted:
+        weights = find_keys_at_ranks(partial(shards.query_partitions, BoostingShard.count_weights), ranks)
+        limits = limits._replace(max_weight=weights.item(1))
+    return limits

@@ -9,14 +9,15 @@ from typing import Any
 from duckdb_tree.data.column_types import Column, TypeCategory
 from duckdb_tree.errors import TreeError
 from duckdb_tree.limits import MAX_CLASSES, MAX_COLUMNS, MAX_SMOOTHING
-from duckdb_tree.model.boosting import REGRESSION_LINKS, Boosting
+from duckdb_tree.losses.registry import create_loss
+from duckdb_tree.model.boosting import REGRESSION_LINKS, UNBOUNDED, Boosting
 from duckdb_tree.model.feature_summary import SUMMARY_KEY
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.node_table.schema import FORMAT_VERSION
 from duckdb_tree.model.node_table.validation import InvalidModelError
 
 _HEADER_KEYS = ("format_version", "kind", "model_id", "task", "target", "target_type", "classes", "features")
-_BOOSTING_KEYS = ("link", "baseline", "tree_count")
+_BOOSTING_KEYS = ("link", "baseline", "tree_count", "bounds")
 _NUMBER = (int, float)
 # The JSON types of the keys that are present. A list holds the type of its elements, and a dict those of its keys.
 _INFO_TYPES = {
@@ -43,7 +44,9 @@ def create_info(model: Model) -> dict[str, Any]:
     info: dict[str, Any] = dict(zip(_HEADER_KEYS, header, strict=True))
     if boosting := model.boosting:
         baseline = list(map(float, boosting.baseline)) if boosting.link == "softmax" else float(boosting.baseline[0])
-        info |= zip(_BOOSTING_KEYS, (boosting.link, baseline, model.tree_count), strict=True)
+        info |= {"link": boosting.link, "baseline": baseline, "tree_count": model.tree_count}
+        if boosting.bounds != UNBOUNDED:
+            info["bounds"] = boosting.bounds
     return info | model.training_info
 
 
@@ -120,6 +123,8 @@ def _parse_info(info: dict[str, Any]) -> dict[str, Any]:
         and all(column.type_category is not TypeCategory.OTHER for column in (target, *features))
     ):
         raise ValueError
+    if info["options"].get("loss"):
+        create_loss(info["options"], len(classes))  # rejects an unknown loss
     return {
         "kind": kind,
         "target": target,
@@ -139,4 +144,7 @@ def _parse_boosting(info: dict[str, Any], class_count: int) -> Boosting:
     score_count = class_count if link == "softmax" else 1
     if len(baseline) != score_count or not all(map(math.isfinite, baseline)):
         raise InvalidModelError(f"its info does not have a finite baseline of length {score_count}")
-    return Boosting(link=link, baseline=tuple(map(float, baseline)))
+    lower, upper = map(float, info.get("bounds", UNBOUNDED))
+    if not lower <= upper or ("bounds" in info and (link != "identity" or not math.isfinite(upper - lower))):
+        raise InvalidModelError("its info has bounds that are not a finite range of the identity link")
+    return Boosting(link=link, baseline=tuple(map(float, baseline)), bounds=(lower, upper))

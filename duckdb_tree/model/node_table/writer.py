@@ -147,7 +147,9 @@ def _compute_model_id(model: Model, info: dict[str, Any], extra_columns: dict[st
     arrays += [nodes.row_count, nodes.weight, nodes.impurity]
     arrays += [statistics.offsets, statistics.class_indices, statistics.weights] if nodes.class_count else [nodes.value]
     if model.boosting:
-        digest.update(json.dumps([info["link"], info["baseline"], model.tree_scores.tolist()]).encode())
+        digest.update(
+            json.dumps([info["link"], info["baseline"], info.get("bounds"), model.tree_scores.tolist()]).encode()
+        )
     nested_arrays = [extra_columns[name] for name in NAIVE_BAYES_SCHEMA.names if name in extra_columns]
     if len(children := ((nodes.split_kind[nodes.parent] == CATEGORICAL) & nodes.is_last_child).nonzero()[0]):
         nested_arrays.append(model.take_category_texts(children, np.ones(len(children), bool)))

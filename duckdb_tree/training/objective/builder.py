@@ -10,6 +10,7 @@ import numpy as np
 from duckdb_tree.data.column_store import COLUMN_STATISTICS_DTYPE
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.errors import TreeError
+from duckdb_tree.losses.registry import create_loss
 from duckdb_tree.options import Options
 from duckdb_tree.runtime.jit import Array, Record, jit_kernel
 from duckdb_tree.training.binning.bin_mapper import BinMapper
@@ -121,7 +122,7 @@ def _quantize_values(
     quantizer = TargetQuantizer.from_statistics(target.column, target_statistics, total_weight)
     precision_loss_count = sum(map_partitions(RowStatisticsBuilder.quantize_values, quantizer))
     low, high = target_statistics["min_value"], target_statistics["max_value"]
-    if 2 * precision_loss_count > row_count and low < high:
+    if 2 * precision_loss_count > row_count and low < high and create_loss(vars(options), 0).predicts_mean:
         unweighted_count = sum(map_partitions(RowStatisticsBuilder.count_imprecise_values, quantizer))
         if options.weight and 2 * unweighted_count <= row_count:
             raise TreeError(

@@ -5,25 +5,28 @@ keeps the mean of its rows, and every subtree that pruning leaves is monotone. S
 split it mixes only means from the same side.
 """
 
-from collections.abc import Mapping
-
 import numpy as np
 
+from duckdb_tree.data.casts import canonicalize_label
 from duckdb_tree.data.column_matching import find_column_indices
-from duckdb_tree.errors import Argument, TreeError, find_nearest_name
+from duckdb_tree.errors import Argument, TreeError, find_nearest_name, format_list
+from duckdb_tree.options import Options
 from duckdb_tree.runtime.jit import Array, jit_inline, to_int64
 from duckdb_tree.training.dataset import DatasetMetadata
 from duckdb_tree.training.objective.target import Target
 from duckdb_tree.training.splitting.types import Constraint, SearchNode, SplitParameters
 
+_BINARY_LABELS = (["false", "true"], ["0", "1"], ["0.0", "1.0"], ["-1", "1"], ["-1.0", "1.0"])
 _RELATIVE_MARGIN = 2.0**-42  # about 1,000 rounding errors
 
 
-def resolve_monotone(monotone: Mapping[str, int] | None, metadata: DatasetMetadata) -> Array:
+def resolve_monotone(options: Options, metadata: DatasetMetadata) -> Array:
     """Return each feature's direction as int8 (feature_count,), or an empty array if no feature is constrained."""
     assert metadata.target
-    features, argument = [binning.column for binning in metadata.binnings], Argument("monotone")
-    directions, monotone = np.zeros(len(features), np.int8), monotone or {}
+    features = [binning.column for binning in metadata.binnings]
+    argument = Argument("monotone")
+    monotone = options.monotone or {}
+    directions = np.zeros(len(features), np.int8)
     if any(monotone.values()) and (class_count := len(metadata.target.classes)) > 2:
         reason = t"{argument} needs regression or two classes, and the target has {class_count:,} classes"
         raise TreeError(reason, t"omit it, or pass {Argument('task', 'regression')} for a numerical target")
@@ -38,7 +41,30 @@ def resolve_monotone(monotone: Mapping[str, int] | None, metadata: DatasetMetada
             reason = t"{argument} names {name!r}, which is categorical and so has no order"
             raise TreeError(reason, "convert it to a numerical column, or remove it")
         directions[feature] = direction
+    if _find_constrained_class(options, metadata.target, is_required=bool(directions.any())) == 0:
+        directions = -directions  # the search constrains the second class
     return directions if directions.any() else directions[:0]
+
+
+def _find_constrained_class(options: Options, target: Target, is_required: bool) -> int | None:
+    """Return the class index of the option `label`. It is None if that has its default, or cannot matter."""
+    classes = target.classes
+    argument = Argument("label", options.label)
+    if options.label is None:
+        if is_required and len(classes) == 2 and [label.lower() for label in classes] not in _BINARY_LABELS:
+            reason = t"{Argument('monotone')} does not say which of {format_list(classes)} it constrains"
+            raise TreeError(
+                reason, t"name the class whose probability it constrains, as in {Argument('label', classes[0])}"
+            )
+        return None
+    if target.is_regression:
+        raise TreeError(t"{argument} does not apply to regression", "omit it")
+    label = canonicalize_label(options.label, target.column)
+    if label in classes:
+        return classes.index(label)
+    if len(classes) == 1 or (options.group_by and not is_required):  # a group or a fold may lack the class
+        return None
+    raise TreeError(t"{argument} is not a class of {target.column.name!r}", f"choose from {format_list(classes)}")
 
 
 def compute_margin(target: Target) -> float:

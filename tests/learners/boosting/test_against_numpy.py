@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from scipy.special import expit, softmax
 
-from tests.support.sql import fetch_column, fetch_nodes
+from tests.support.sql import fetch_column, fetch_info, fetch_nodes
 
 ROUND_COUNT, LEARNING_RATE, MIN_LEAF_ROWS, ROW_COUNT = 4, 0.3, 15, 900
 
@@ -47,8 +47,11 @@ def fit_reference_tree(features, residuals, hessians, is_log_loss, l2, max_depth
     return values
 
 
-def fit_reference(features, target, weights, loss, **tree_options):
-    """Return the predictions on the training rows, as (output_count, row_count)."""
+def fit_reference(features, target, weights, loss, baseline_shifts, **tree_options):
+    """Return the predictions on the training rows, as (output_count, row_count).
+
+    `baseline_shifts` is what training adds to keep the total of the target, which test_defaults.py checks.
+    """
     indicators = np.array([target == label for label in np.unique(target)], float)
     expected = {"binary": indicators[1:], "multiclass": indicators}.get(
         loss, target[None] / np.average(target, 0, weights)
@@ -67,6 +70,7 @@ def fit_reference(features, target, weights, loss, **tree_options):
             hessians = (expected + means) / np.sqrt(means) / 2
         for score, residual, hessian in zip(scores, residuals * weights, hessians * weights, strict=True):
             score += LEARNING_RATE * fit_reference_tree(features, residual, hessian, is_log_loss, **tree_options)
+    scores += baseline_shifts
     return invert_link(scores) * (1 if is_log_loss else np.average(target, 0, weights))
 
 
@@ -113,7 +117,11 @@ def test_predictions_match(connection, loss, is_weighted, l2, max_depth, max_lea
             loss := '{"log_loss" if is_classifier else loss}', {weight_option})"""
     )
     weights = weights / weights.mean() if is_weighted else np.ones(ROW_COUNT)
-    expected = fit_reference(features, target, weights, loss, l2=l2, max_depth=max_depth, max_leaves=max_leaves)
+    info = fetch_info(connection)
+    prior = np.array(info["prior"])
+    initial_scores = {"binary": np.diff(np.log(prior)), "squared_error": prior}.get(loss, np.log(prior))
+    shifts = (info["baseline"] - initial_scores)[:, None]
+    expected = fit_reference(features, target, weights, loss, shifts, l2=l2, max_depth=max_depth, max_leaves=max_leaves)
     prediction = "map_values(predict_proba('m', t))" if is_classifier else "[predict('m', t)]"
     actual = np.array(fetch_column(connection, f"SELECT {prediction} FROM t")).T
     assert actual[-len(expected) :] == pytest.approx(expected, rel=1e-5)
@@ -122,7 +130,8 @@ def test_predictions_match(connection, loss, is_weighted, l2, max_depth, max_lea
 
 def test_one_full_step_reaches_the_class_frequencies(connection):
     create_table(connection, "binary", has_categories=False)
-    options = "trees := 1, learning_rate := 1, l2_regularization := 0, row_fraction := 1, features := ['b', 'c']"
+    options = "trees := 1, learning_rate := 1, l2_regularization := 0, row_fraction := 1, feature_fraction := 1"
+    options += ", features := ['b', 'c']"
     connection.execute(f"CREATE TABLE m AS FROM train_boosted_trees('t', 'y', {options})")
     errors = fetch_column(connection, "SELECT avg(predict_proba('m', t, 1) - y) FROM t GROUP BY b, c")
     assert errors == pytest.approx([0] * 6, abs=1e-6)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.support.boosting import create_table, train_model
 from tests.support.reference import get_path_conditions
 from tests.support.sql import (
     assert_query_error,
@@ -10,23 +11,12 @@ from tests.support.sql import (
     drop_info,
     fetch_column,
     fetch_info,
-    fetch_nodes,
     fetch_rows,
     fetch_value,
 )
 from tests.support.tables import UNIFORM, create_mixed_table
 
 EXHAUSTIVE = "trees := 20, learning_rate := 0.5, min_leaf_rows := 1, row_fraction := 1, feature_fraction := 1"
-
-
-def train_model(connection, options="", target="y"):
-    call = f"train_boosted_trees('t', '{target}'{', ' * bool(options)}{options})"
-    connection.execute(f"CREATE OR REPLACE TABLE m AS FROM {call}")
-    return fetch_nodes(connection)
-
-
-def create_table(connection, row_count, columns):
-    connection.execute(f"CREATE OR REPLACE TABLE t AS SELECT {columns} FROM range({row_count}) AS numbers(i)")
 
 
 def test_early_stopping_selects_the_best_round_and_refits_on_all_rows(any_connection):

@@ -1,6 +1,6 @@
 """Fork-join steps inside one kernel, for steps that are too short to return to Python between them.
 
-Any number of threads run the same loop. Each step has one task for each part, and the thread that completes the last
+Any number of threads run the same loop. Each step has one task for each block, and the thread that completes the last
 one starts the next step. A thread takes over the tasks of absent threads, so none ever waits for a thread to start.
 """
 
@@ -27,9 +27,9 @@ _c_yield_address = ctypes.cast(_c_yield, ctypes.c_void_p).value or 0
 _yield_processor = declare_external_function("duckdb_tree_yield", _c_yield_address, 0, 0)
 
 
-def create_counters(part_count: int) -> Array:
+def create_counters(block_count: int) -> Array:
     """Return the shared state, in which step 1 has started."""
-    counters = np.zeros(_CLAIMED_STEPS + part_count * _STRIDE, np.int64)
+    counters = np.zeros(_CLAIMED_STEPS + block_count * _STRIDE, np.int64)
     counters[_STEP] = 1
     return counters
 
@@ -37,24 +37,26 @@ def create_counters(part_count: int) -> Array:
 @jit_inline
 def wait_for_step(counters: Array, previous_step: int) -> int:
     """Return the number of a later step, or STOPPED."""
-    step, spin_count = previous_step, 0
+    step = previous_step
+    spin_count = 0
     while step == previous_step:
-        step, spin_count = _load_atomic(counters, _STEP), spin_count + 1
+        step = _load_atomic(counters, _STEP)
+        spin_count += 1
         if spin_count % _SPINS_PER_YIELD == 0:  # with more threads than cores, the awaited one may need this core
             _yield_processor()
     return step
 
 
 @jit_inline
-def claim_task(counters: Array, step: int, part: int) -> bool:
-    index = _CLAIMED_STEPS + part * _STRIDE
+def claim_task(counters: Array, step: int, block: int) -> bool:
+    index = _CLAIMED_STEPS + block * _STRIDE
     return _load_atomic(counters, index) < step and _update_atomic("max", counters, index, step) < step
 
 
 @jit_inline
-def complete_task(counters: Array, step: int, part_count: int) -> bool:
+def complete_task(counters: Array, step: int, block_count: int) -> bool:
     """Return whether that was the step's last task. The caller must then call `start_step`."""
-    return _update_atomic("add", counters, _COMPLETED_COUNT, 1) + 1 == step * part_count
+    return _update_atomic("add", counters, _COMPLETED_COUNT, 1) + 1 == step * block_count
 
 
 @jit_inline

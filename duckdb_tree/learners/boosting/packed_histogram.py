@@ -1,8 +1,9 @@
 """Gradient histograms in which one integer addition updates a bin's gradient, hessian and row count.
 
-A histogram is int64 (plane, global bin). A word of plane 0 holds, from its high bits down, the signed gradient, the
-hessian and the row count. The scales are chosen so that the sums over all rows fit. If there are too many rows for
-three fields, the row count has plane 1 to itself. Every row has a hessian of at least 1, so only an empty bin is 0.
+A histogram is int64 (packed word, global bin). A bin's first word holds, from its high bits down, the signed gradient,
+the hessian and the row count. The scales are chosen so that the sums over all rows fit. If there are too many rows for
+three fields, the row count has a second word to itself. Each row has a hessian of at least 1, so only an empty
+bin is 0.
 """
 
 from typing import NamedTuple
@@ -16,15 +17,15 @@ from duckdb_tree.training.histogram.bundles import Bundles, reduce_joint_histogr
 from duckdb_tree.training.histogram.row_major import RowMajorBins
 from duckdb_tree.training.objective.target import RowStatistics
 
-MAX_SINGLE_PLANE_ROWS = 2**18 - 1
 MAX_PACKED_ROWS = 2**28
 
+_MAX_SINGLE_WORD_ROWS = 2**18 - 1
 _COLUMN_BATCH_SIZE = 32  # so that these columns' part of the histogram stays in the cache
 _PREFETCH_DISTANCE = 16  # rows
 
 
 class Packing(NamedTuple):
-    plane_count: int
+    word_count: int
     hessian_shift: int
     gradient_shift: int
     gradient_scale: float  # quantized units for each unit of the gradient
@@ -39,23 +40,30 @@ def create_packed_rows(bundles: Bundles, binned_features: Array, row_count: int,
 
 
 @jit_inline
+def count_packed_words(row_count: int) -> int:
+    return 1 if row_count <= _MAX_SINGLE_WORD_ROWS else 2
+
+
+@jit_inline
 def choose_packing(row_count: int, absolute_gradient_sum: float, hessian_sum: float) -> Packing:
     """The sums are positive upper bounds."""
-    plane_count, count_bits = 1 + (row_count > MAX_SINGLE_PLANE_ROWS), 0
-    while plane_count == 1 and row_count >> count_bits:
+    word_count = count_packed_words(row_count)
+    count_bits = 0
+    while word_count == 1 and row_count >> count_bits:
         count_bits += 1
     hessian_bits = min((64 - count_bits) // 2, 31)
     gradient_bits = min(63 - count_bits - hessian_bits, 31)
     # Rounding adds at most 1 for each row.
     gradient_scale = ((1 << gradient_bits) - 1 - row_count) / absolute_gradient_sum
     hessian_scale = ((1 << hessian_bits) - 1 - row_count) / hessian_sum
-    return Packing(plane_count, count_bits, count_bits + hessian_bits, gradient_scale, hessian_scale)
+    return Packing(word_count, count_bits, count_bits + hessian_bits, gradient_scale, hessian_scale)
 
 
 @jit_inline
 def pack_rows(packing: Packing, gradients: Array, hessians: Array, words: Array) -> int:
-    """Fill `words` with each row's increment of plane 0, and return the sum of the squared quantized gradients."""
-    square_sum, count = 0, 2 - packing.plane_count
+    """Fill `words` with each row's increment of a first word. Return the sum of the squared quantized gradients."""
+    square_sum = 0
+    count = 1 if packing.word_count == 1 else 0
     for row in range(len(words)):
         gradient = int(np.rint(gradients[row] * packing.gradient_scale))
         hessian = max(int(np.rint(hessians[row] * packing.hessian_scale)), 1)
@@ -65,26 +73,26 @@ def pack_rows(packing: Packing, gradients: Array, hessians: Array, words: Array)
 
 
 @jit_inline
-def unpack_sums(packing: Packing, word: int, last_plane_word: int) -> tuple[int, int, int]:
+def unpack_sums(packing: Packing, first_word: int, last_word: int) -> tuple[int, int, int]:
     """Return the gradient, the hessian and the row count."""
-    hessian = (word & ((1 << packing.gradient_shift) - 1)) >> packing.hessian_shift
-    row_count = word & ((1 << packing.hessian_shift) - 1) if packing.plane_count == 1 else last_plane_word
-    return word >> packing.gradient_shift, hessian, row_count
+    hessian = (first_word & ((1 << packing.gradient_shift) - 1)) >> packing.hessian_shift
+    row_count = first_word & ((1 << packing.hessian_shift) - 1) if packing.word_count == 1 else last_word
+    return first_word >> packing.gradient_shift, hessian, row_count
 
 
 @jit_internal
 def build_packed_histogram(
-    bundles: Bundles, row_major: Array, words: Array, rows: Array, plane_count: int, histogram: Array
+    bundles: Bundles, row_major: Array, words: Array, rows: Array, word_count: int, histogram: Array
 ) -> None:
-    """Sum `rows`, which index `row_major` and `words`, into int64 (>= plane_count, bundles.histogram_width)."""
+    """Sum `rows`, which index `row_major` and `words`, into int64 (>= word_count, bundles.histogram_width)."""
     column_count = len(bundles.column_offsets)
-    for plane in range(plane_count):
-        sums = histogram[plane]
+    for word_index in range(word_count):
+        sums = histogram[word_index]
         for index in range(len(sums)):
             sums[index] = 0
         for first_column in range(0, column_count, _COLUMN_BATCH_SIZE):
             offsets = bundles.column_offsets[first_column : first_column + _COLUMN_BATCH_SIZE]
-            _accumulate_columns(row_major, first_column, offsets, words, plane, rows, sums)
+            _accumulate_columns(row_major, first_column, offsets, words, word_index, rows, sums)
         for member in bundles.members:
             offset = bundles.column_offsets[member.column]
             if offset != member.bin_offset:
@@ -93,12 +101,13 @@ def build_packed_histogram(
 
 @jit_inline
 def _accumulate_columns(
-    row_major: Array, first_column: int, offsets: Array, words: Array, plane: int, rows: Array, sums: Array
+    row_major: Array, first_column: int, offsets: Array, words: Array, word_index: int, rows: Array, sums: Array
 ) -> None:
     for index in range(len(rows)):
         later_row = rows[to_uint64(min(index + _PREFETCH_DISTANCE, len(rows) - 1))]
         prefetch_address(get_address(row_major[later_row]) + (first_column + len(offsets) - 1) * row_major.itemsize)
         prefetch_address(get_address(words) + 8 * later_row)
-        codes, word = row_major[rows[index], first_column:], 1 if plane else words[rows[index]]
+        codes = row_major[rows[index], first_column:]
+        word = words[rows[index]] if word_index == 0 else 1
         for column in range(len(offsets)):
             sums[offsets[column] + codes[column]] += word

@@ -11,6 +11,7 @@ from duckdb_tree.model.tree import IS_MISSING
 from duckdb_tree.runtime.intrinsics import compare_equal_64, count_trailing_zeros
 from duckdb_tree.runtime.jit import Array, Record, jit_inline, jit_internal, to_uint64
 
+LEAF_PADDING = 64  # rows are compared 64 at a time, also beyond the last
 _MAX_RANGES = 8  # a split whose left bins form more ranges looks up each of its rows
 _RULE_DTYPE = np.dtype([(name, np.int64) for name in ("feature", "source_leaf", "range_count")])
 
@@ -22,17 +23,17 @@ class LeafRules(NamedTuple):
 
     @classmethod
     def allocate_buffers(
-        cls, part_count: int, max_split_count: int, max_bin_count: int, bin_dtype: np.dtype
+        cls, block_count: int, max_split_count: int, max_bin_count: int, bin_dtype: np.dtype
     ) -> LeafRules:
-        """The arrays have an additional first axis, which `get_part_rules` indexes."""
-        shape = part_count, max_split_count + 1
+        """The arrays have an additional first axis, which `get_block_rules` indexes."""
+        shape = block_count, max_split_count + 1
         ranges = np.empty((*shape, _MAX_RANGES, 2), bin_dtype)
         return cls(np.empty(shape, _RULE_DTYPE), np.empty((*shape, max_bin_count), np.uint8), ranges)
 
 
 @jit_inline
-def get_part_rules(rules: LeafRules, part: int) -> LeafRules:
-    return LeafRules(rules.rules[part], rules.is_left_bin[part], rules.ranges[part])
+def get_block_rules(rules: LeafRules, block: int) -> LeafRules:
+    return LeafRules(rules.rules[block], rules.is_left_bin[block], rules.ranges[block])
 
 
 @jit_internal
@@ -48,7 +49,9 @@ def mark_left_bins(split: Record, left_categories: Array, layout: Record, is_lef
 
 @jit_inline
 def set_rule(rules: LeafRules, index: int, leaf: int, split: Record, left_categories: Array, layout: Record) -> None:
-    is_left_bin, ranges, count = rules.is_left_bin[index], rules.ranges[index], 0
+    is_left_bin = rules.is_left_bin[index]
+    ranges = rules.ranges[index]
+    count = 0
     mark_left_bins(split, left_categories, layout, is_left_bin)
     for bin_index in range(layout.bin_count):
         if is_left_bin[bin_index]:
@@ -59,33 +62,41 @@ def set_rule(rules: LeafRules, index: int, leaf: int, split: Record, left_catego
                 ranges[count - 1, 0] = bin_index
             ranges[count - 1, 1] = bin_index - ranges[count - 1, 0]
     rule = rules.rules[index]
-    rule.feature, rule.source_leaf, rule.range_count = split.feature, leaf, count
+    rule.feature = split.feature
+    rule.source_leaf = leaf
+    rule.range_count = count
 
 
 @jit_internal
 def assign_leaves(
     rules: LeafRules, split_count: int, binned_features: Array, start: int, stop: int, leaf_by_row: Array
 ) -> None:
-    """Fill `leaf_by_row[start:stop]`. It must have 63 more elements than any `stop`."""
+    """Fill `leaf_by_row[start:stop]`. It must have LEAF_PADDING more elements than any `stop`."""
     leaves = leaf_by_row[start:stop]
     for offset in range(len(leaves)):
         leaves[offset] = 0
     for index in range(split_count):
         rule = rules.rules[index]
-        bins, source, left = binned_features[rule.feature, start:], rule.source_leaf, leaves.dtype.type(index + 1)
+        bins = binned_features[rule.feature, start:]
+        source = rule.source_leaf
+        left = leaves.dtype.type(index + 1)
         if rule.range_count > _MAX_RANGES:
             is_left_bin = rules.is_left_bin[index]
             for offset in range(0, len(leaves), 64):
                 mask = compare_equal_64(leaf_by_row, start + offset, source)
-                mask &= -1 if offset + 64 <= len(leaves) else (1 << (len(leaves) - offset)) - 1
+                if offset + 64 > len(leaves):
+                    mask &= (1 << (len(leaves) - offset)) - 1
                 while mask:
-                    row, mask = to_uint64(offset + count_trailing_zeros(mask)), mask & (mask - 1)
-                    leaves[row] = source + (left - source) * is_left_bin[bins[row]]
+                    row = to_uint64(offset + count_trailing_zeros(mask))
+                    mask &= mask - 1
+                    leaves[row] = source + (left - source) * is_left_bin[bins[row]]  # without a branch
             continue
         narrow_source = leaves.dtype.type(source)  # so that the vector lanes are as narrow as the arrays
         for range_index in range(rule.range_count):
-            first_bin, width = rules.ranges[index, range_index, 0], rules.ranges[index, range_index, 1]
+            first_bin = rules.ranges[index, range_index, 0]
+            width = rules.ranges[index, range_index, 1]
             for offset in range(len(leaves)):
                 leaf = leaves[offset]
-                goes_left = (leaf == narrow_source) & (bins.dtype.type(bins[offset] - first_bin) <= width)
+                is_in_range = bins.dtype.type(bins[offset] - first_bin) <= width  # a lower bin wraps around
+                goes_left = (leaf == narrow_source) & is_in_range
                 leaves[offset] = left if goes_left else leaf
