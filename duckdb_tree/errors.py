@@ -29,7 +29,8 @@ class TreeError(Exception):
 
     def __init__(self, reason: Message, hint: Message) -> None:
         super().__init__(reason, hint)
-        self.reason, self.hint = reason, hint
+        self.reason = reason
+        self.hint = hint
         self.function: str | None = None
 
     def __str__(self) -> str:

@@ -41,7 +41,10 @@ class ForeignTree:
 
     def sort_nodes(self) -> tuple[ForeignTree, Array, Array]:
         """Return the reachable nodes in breadth-first order, and the int32 parent and depth of each."""
-        children, order, parent, depth = self.children.tolist(), [0], [-1], [0]
+        children = self.children.tolist()
+        order = [0]
+        parent = [-1]
+        depth = [0]
         is_visited = [True] + [False] * (len(children) - 1)
         for index, node in enumerate(order):
             for child in children[node] if children[node][0] != -1 else ():

@@ -33,7 +33,9 @@ _OBJECTIVES_BY_LINK = {
 }
 _LINK_BY_OBJECTIVE = {name: link for link, names in _OBJECTIVES_BY_LINK.items() for name in names}
 # The bits of `decision_type`: two flags, and then the missing type.
-_IS_CATEGORICAL, _DEFAULT_LEFT, _MISSING_TYPE_SHIFT = 1, 2, 2
+_IS_CATEGORICAL = 1
+_DEFAULT_LEFT = 2
+_MISSING_TYPE_SHIFT = 2
 _MISSING_NONE, _MISSING_ZERO, _MISSING_NAN = range(3)
 _PANDAS_KEY = "pandas_categorical:"
 _END_OF_TREES_PATTERN = re.compile(r"\n(?:end of trees|feature importances:)\n")  # early releases have only the second
@@ -47,7 +49,8 @@ def read_lightgbm_model(text: str, categorical_names: Sequence[str] | None) -> F
     category_lists = _read_category_lists(trailer)
     header, *tree_sections = map(_parse_fields, re.split(r"\nTree=\d+\n", body))
     objective, *objective_options = header.get("objective", "custom").split()
-    feature_names, score_count = header["feature_names"].split(" "), int(header["num_tree_per_iteration"])
+    feature_names = header["feature_names"].split(" ")
+    score_count = int(header["num_tree_per_iteration"])
     link = _LINK_BY_OBJECTIVE.get(objective)
     if link is None or (link == "softmax") != (score_count > 1):
         raise UnsupportedModelError(f"the objective {objective!r}", "use one such as 'binary' or 'multiclass'")
@@ -113,7 +116,8 @@ def _read_tree(fields: dict[str, str], score_index: int, scale: float) -> Foreig
     leaf_values, threshold = (_parse_array(fields, name, np.float64) for name in ("leaf_value", "threshold"))
     names = "left_child", "right_child", "split_feature", "decision_type", "leaf_count"
     left, right, feature, decision_type, leaf_counts = (_parse_array(fields, name, np.int64) for name in names)
-    split_count, leaf_count = len(left), int(fields["num_leaves"])
+    split_count = len(left)
+    leaf_count = int(fields["num_leaves"])
     require_valid(len(leaf_values) == leaf_count == split_count + 1, "a tree does not have num_leaves leaves")
 
     is_categorical = decision_type & _IS_CATEGORICAL != 0
@@ -164,7 +168,8 @@ def _find_zero_as_missing_features(tree_sections: list[dict[str, str]], trees: l
     for fields, tree in zip(tree_sections, trees, strict=True):
         decision_type = _parse_array(fields, "decision_type", np.int64)
         splits = (decision_type & _IS_CATEGORICAL == 0).nonzero()[0]
-        missing_type, feature = decision_type[splits] >> _MISSING_TYPE_SHIFT, tree.feature[splits]
+        missing_type = decision_type[splits] >> _MISSING_TYPE_SHIFT
+        feature = tree.feature[splits]
         separates = tree.missing_goes_first[splits] != (tree.threshold[splits] >= 0)
         features.update(feature[separates & (missing_type == _MISSING_ZERO)].tolist())
         separating_features.update(feature[separates & (missing_type == _MISSING_NAN)].tolist())

@@ -23,8 +23,10 @@ def format_naive_bayes_scores(
 
     zeros = format_doubles(np.zeros(len(model.classes)))
     terms = {node: [format_doubles(row)] for node, row in zip(leaves.nodes.tolist(), leaves.log_priors, strict=True)}
-    thresholds, categories = iter(leaves.thresholds.tolist()), iter(leaves.categories.to_pylist())
-    entries, table_nodes = map(format_doubles, leaves.log_likelihoods), leaves.nodes.repeat(leaves.table_counts)
+    thresholds = iter(leaves.thresholds.tolist())
+    categories = iter(leaves.categories.to_pylist())
+    entries = map(format_doubles, leaves.log_likelihoods)
+    table_nodes = leaves.nodes.repeat(leaves.table_counts)
     for node, feature, entry_count in np.column_stack([table_nodes, leaves.feature, leaves.entry_counts]).tolist():
         if model.features[feature].is_categorical:
             regions = [Region(included=(next(categories),), has_missing=False) for _ in range(entry_count)]

@@ -15,7 +15,8 @@ from duckdb_tree.errors import Argument, TreeError
 from duckdb_tree.model.predicates import PredicateFormatter, Region
 
 # PostgreSQL raises an error where exp overflows, or where exp or a later product underflows to 0.
-_MIN_EXPONENT, _MAX_EXPONENT = -700, 709.782712893384
+_MIN_EXPONENT = -700
+_MAX_EXPONENT = 709.782712893384
 _NOT_A_REAL = "0.1"  # as a float8, it equals no real
 _MAX_FLOAT8_DIGITS = 15
 _UNSIGNED_INTERVAL_FIELD = re.compile(r"(?<= )(?=\d)")
@@ -129,7 +130,8 @@ class PostgresDialect(Dialect):
 
     @override
     def format_array_sum(self, arrays: Sequence[str], class_count: int) -> str:
-        terms, index = f"unnest({self.format_array(arrays)}) WITH ORDINALITY AS terms(x, i)", f"(i - 1) % {class_count}"
+        terms = f"unnest({self.format_array(arrays)}) WITH ORDINALITY AS terms(x, i)"
+        index = f"(i - 1) % {class_count}"
         return f"ARRAY(SELECT sum(x ORDER BY i) FROM {terms} GROUP BY {index} ORDER BY {index})"
 
     @override
@@ -198,7 +200,8 @@ def _format_text(text: str) -> str:
 
 def _format_literal(column: Column, text: str) -> str:
     """Return a literal of the column's type from a value's text form, which an edited model may have replaced."""
-    sql_type, category = column.sql_type, column.type_category
+    sql_type = column.sql_type
+    category = column.type_category
     if category is TypeCategory.TIMESTAMP and (match := _YEAR.fullmatch(text)):
         year = 1 - int(match[1]) if match[3] else int(match[1])  # the year 0 is 1 BC
         if year <= 0:

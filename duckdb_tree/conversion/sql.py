@@ -49,7 +49,9 @@ def _format_groups(model: GroupedModel, label: str | None, dialect: Dialect) -> 
 
 class _ModelFormatter:
     def __init__(self, model: Model, dialect: Dialect) -> None:
-        self._model, self._nodes, self._dialect = model, model.nodes, dialect
+        self._model = model
+        self._nodes = model.nodes
+        self._dialect = dialect
         self._labels = [dialect.format_label(model.target, text) for text in model.classes]
         self._predicate_formatters = create_predicate_formatters(model, True, dialect.predicate_formatter_class)
         self._naive_bayes_scores = format_naive_bayes_scores(model, dialect, self._predicate_formatters)
@@ -69,7 +71,9 @@ class _ModelFormatter:
 
     def _format_value(self, class_index: int) -> str:
         """Return SQL for one column of `Tree.outputs`, aggregated over the trees."""
-        model, dialect, values = self._model, self._dialect, self._nodes.outputs[:, class_index]
+        model = self._model
+        dialect = self._dialect
+        values = self._nodes.outputs[:, class_index]
 
         def format_leaf(leaf: int) -> str:
             if not (scores := self._naive_bayes_scores.get(leaf)):
@@ -142,7 +146,8 @@ class _ModelFormatter:
         self, node: int, format_leaf: _LeafFormatter, separator: str = "\n", indent: str = _INDENT
     ) -> str:
         """The child with the most rows continues in the same CASE, so nesting is logarithmic in the row count."""
-        branches, inner_separator = [], separator + indent
+        branches = []
+        inner_separator = separator + indent
         while children := self._nodes.get_children(node):
             *smaller_children, node = sorted(children, key=self._model.node_sizes.item)
             for child in smaller_children:

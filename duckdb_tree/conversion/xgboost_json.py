@@ -43,7 +43,8 @@ def read_xgboost_model(text: str, missing: float | None, rounds: str | None) -> 
         hint = "write it with save_model, and not with dump_model, whose output lacks the objective or the base score"
         raise TreeError("the file is JSON, but not an XGBoost model", hint)
     learner = document["learner"]
-    parameters, booster = learner["learner_model_param"], learner["gradient_booster"]
+    parameters = learner["learner_model_param"]
+    booster = learner["gradient_booster"]
     objective = learner["objective"]["name"]
     if booster["name"] not in ("gbtree", "dart"):
         raise UnsupportedModelError(f"the booster {booster['name']!r}", "train it with booster='gbtree'")
@@ -51,7 +52,8 @@ def read_xgboost_model(text: str, missing: float | None, rounds: str | None) -> 
         raise UnsupportedModelError(f"the objective {objective!r}", "use one such as 'binary:logistic'")
     if (target_count := int(parameters.get("num_target", 1))) > 1:
         raise UnsupportedModelError(f"{target_count} targets", "train a model for each")
-    link, feature_count = _LINK_BY_OBJECTIVE[objective], int(parameters["num_feature"])
+    link = _LINK_BY_OBJECTIVE[objective]
+    feature_count = int(parameters["num_feature"])
     score_count = max(int(parameters["num_class"]), 1)
     require_supported_size(feature_count, score_count)
     require_valid((link == "softmax") == (score_count > 1), f"the objective {objective!r} has {score_count} outputs")

@@ -17,7 +17,12 @@ _RECENT_NORMALIZED_TYPES: deque[pa.StructType] = deque(maxlen=8)
 # DuckDB's extension types under the setting arrow_lossless_conversion.
 _LOSSLESS_TYPES = {"hugeint": INT128_TYPE, "uhugeint": INT128_TYPE, "time_tz": pa.time64("us")}
 # Offsets, in 64-bit words, of the members of the Arrow C data interface's ArrowArray.
-_LENGTH, _NULL_COUNT, _OFFSET, _BUFFERS, _CHILDREN, _DICTIONARY = 0, 1, 2, 5, 6, 7
+_LENGTH = 0
+_NULL_COUNT = 1
+_OFFSET = 2
+_BUFFERS = 5
+_CHILDREN = 6
+_DICTIONARY = 7
 
 
 class ArrowChunk:
@@ -110,7 +115,8 @@ def _bind_views(struct_address: int, column_views: Array) -> None:
             buffers = load_element(np.int64, array, _BUFFERS)
         elif view.storage != TEXT:
             continue
-        array_offset, text_offsets = load_element(np.int64, array, _OFFSET), load_element(np.int64, buffers, 1)
+        array_offset = load_element(np.int64, array, _OFFSET)
+        text_offsets = load_element(np.int64, buffers, 1)
         view.text_offsets_address = text_offsets + 4 * array_offset * (view.storage == ENUM)
         view.text_address = load_element(np.int64, buffers, 2)
         view.text_size = load_element(np.int32, text_offsets, array_offset + load_element(np.int64, array, _LENGTH))

@@ -47,7 +47,8 @@ def parse_values(texts: pa.Array, column: Column, arrow_type: pa.DataType) -> pa
         if is_ambiguous.true_count:  # a DOUBLE could have the category's shortest decimal or its exact value
             raise create_cast_error(column, "is DOUBLE here but had FLOAT categories in training")
     # Casts go through text between timestamp precisions, some of which have no cast, and from a FLOAT's decimal.
-    is_timestamp, is_float = column.type_category is TypeCategory.TIMESTAMP, pa.types.is_float32(arrow_type)
+    is_timestamp = column.type_category is TypeCategory.TIMESTAMP
+    is_float = pa.types.is_float32(arrow_type)
     converted = f"try(cast_to_type({'value' if is_timestamp else original}, prototype))"
     restored = f"try(cast_to_type({converted}{'::VARCHAR' * (is_timestamp or is_float)}, {original}))"
     is_exact = f"{restored} = {original} OR try(cast_to_type({converted}, {original})) = {original}"

@@ -23,7 +23,9 @@ class ColumnBinding:
     """
 
     def __init__(self, columns: Sequence[Column], fields: list[Field], container: str, time_zone: str | None) -> None:
-        indices, self._errors, incompatible_indices = match_columns(columns, fields, container=container), [], []
+        indices = match_columns(columns, fields, container=container)
+        self._errors = []
+        incompatible_indices = []
         compatible_fields = fields.copy()
         for column, index in zip(columns, indices, strict=True):
             if error := find_type_error(column, fields[index], time_zone):
@@ -70,7 +72,8 @@ def find_view_with_value(views: Array, row_count: int) -> int:
                 continue
             if view.storage != FLOATING:
                 return index
-            address, is_double = view.values_address, view.width == 8
+            address = view.values_address
+            is_double = view.width == 8
             value = load_element(np.float64, address, row) if is_double else load_element(np.float32, address, row)
             if not np.isnan(value):
                 return index

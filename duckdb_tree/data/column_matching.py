@@ -35,7 +35,8 @@ def find_column(
 
 def match_columns(columns: Sequence[Column], available: Columns, *, container: str = "the source") -> list[int]:
     """Return the index in `available` of each of a model's `columns`. `ColumnBinding` checks the types."""
-    names, indices = [column.name for column in columns], []
+    names = [column.name for column in columns]
+    indices = []
     for column, index in zip(columns, find_column_indices(names, available), strict=True):
         if index is None:
             raise _create_missing_error(column.name, available, "required by the model", container, names)

@@ -10,7 +10,8 @@ from duckdb_tree.limits import MAX_COLUMNS
 from duckdb_tree.options import Options
 
 # The columns that the macro __tree_add_fold_columns adds: a hash of the fold_by column, and a copy of order_by.
-GROUP_COLUMN, ORDER_COLUMN_NAME = Column("__tree_group", "DOUBLE"), "__tree_order"
+GROUP_COLUMN = Column("__tree_group", "DOUBLE")
+ORDER_COLUMN_NAME = "__tree_order"
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ def assign_column_roles(source_columns: Sequence[Column], target_name: str | Non
     group = replace(order_by, name=ORDER_COLUMN_NAME) if order_by else fold_by and GROUP_COLUMN
     excluded |= {column for column in (weight, fold_by, order_by) if column and column not in requested}
 
-    features, skipped_columns = [], {}
+    features = []
+    skipped_columns = {}
     for column in source_columns:
         if column == target or column in excluded or (options.features is not None and column not in requested):
             continue

@@ -53,14 +53,17 @@ class ColumnStore:
         self.row_count = self.skipped_row_count = 0
         self.statistics = np.array([(np.inf, -np.inf, np.inf, 0, 0, 0)] * len(columns), COLUMN_STATISTICS_DTYPE)
         self.dictionary = CategoryDictionary(len(columns), context.allocate_array)
-        index_by_name, fields = {field.name: index for index, field in enumerate(fields)}, fields.copy()
+        index_by_name = {field.name: index for index, field in enumerate(fields)}
+        fields = fields.copy()
         field_indices = [index_by_name[column.name] for column in columns]
         for column, index in zip(columns, field_indices, strict=True):
             fields[index] = fields[index].resolve_sign(column)
         self._fields = [fields[index] for index in field_indices]
         self._views = create_column_views(fields, field_indices, [column.is_categorical for column in columns])
-        self._required_count, self._context = roles.required_count, context
-        self._segments, self._segment_count = np.empty((16, len(columns)), SEGMENT_DTYPE), 0
+        self._required_count = roles.required_count
+        self._context = context
+        self._segments = np.empty((16, len(columns)), SEGMENT_DTYPE)
+        self._segment_count = 0
         self._blocks: list[Array] = []  # own the memory that the segments point into
         self._free_space = np.empty(0)  # the unused end of the last block
         self._selection = np.empty(MAX_SEGMENT_ROWS, np.uint16)
@@ -101,8 +104,10 @@ class ColumnStore:
             self._blocks.append(self._free_space)
         if self._segment_count == len(self._segments):
             self._segments = np.concatenate([self._segments, self._segments])
-        segments, selection = self._segments[self._segment_count], self._selection[:row_count]
-        table, out = self.dictionary.hash_table, self._free_space
+        segments = self._segments[self._segment_count]
+        selection = self._selection[:row_count]
+        table = self.dictionary.hash_table
+        out = self._free_space
         selected_count, used_size = _write_segments(
             self._views, start, selection, self._required_count, table, out, segments, self.statistics
         )
@@ -150,11 +155,13 @@ def _write_segments(
             for row in range(row_count):
                 values[row] = values[row] if values[row] else np.nan
         if count_missing(values):
-            candidate_count, selected_count = selected_count, 0
+            candidate_count = selected_count
+            selected_count = 0
             for index in range(candidate_count):
                 selection[selected_count] = selection[index]
                 selected_count += not np.isnan(values[selection[index]])
-    used_size, scratch = 0, view_array(np.uint8, get_address(out[-row_count:]), row_count)
+    used_size = 0
+    scratch = view_array(np.uint8, get_address(out[-row_count:]), row_count)
     for column in range(len(views)):
         values = out[used_size : used_size + row_count]
         source = values if column < first_required else out[column * row_count :]
@@ -188,7 +195,8 @@ def _pack_integer_view(view: Record, start: int, out: Array, segment: Record, st
         return 0
     min_magnitude = max(low, -high)
     if min_magnitude <= 0:
-        zero_byte, distance = np.uint8(-low), np.uint8(MISSING_BYTE)
+        zero_byte = np.uint8(-low)
+        distance = np.uint8(MISSING_BYTE)
         for row in range(len(packed)):  # 0 wraps around to the highest distance
             distance = min(distance, np.uint8(max(packed[row], zero_byte) - min(packed[row], zero_byte) - 1))
         min_magnitude = to_int64(distance) + 1
@@ -196,7 +204,8 @@ def _pack_integer_view(view: Record, start: int, out: Array, segment: Record, st
     if low or high:
         statistics.min_nonzero_magnitude = min(statistics.min_nonzero_magnitude, min_magnitude)
     segment.address, segment.row_count = get_address(out), len(out)
-    segment.byte_range, segment.base = high - low + 1, low
+    segment.byte_range = high - low + 1
+    segment.base = low
     return (len(out) + 7) // 8
 
 
@@ -206,7 +215,8 @@ def _pack_integers(dtype: Any, address: int, out: Array) -> tuple[int, int]:
     low = high = load_element(dtype, address, 0)
     for row in range(len(out)):
         value = load_element(dtype, address, row)
-        low, high = min(low, value), max(high, value)
+        low = min(low, value)
+        high = max(high, value)
     if high - low < MISSING_BYTE:
         for row in range(len(out)):
             out[row] = load_element(dtype, address, row) - low
@@ -217,8 +227,11 @@ def _pack_integers(dtype: Any, address: int, out: Array) -> tuple[int, int]:
 def pack_segment(values: Array, segment: Record, statistics: Record, scratch: Array) -> int:
     """Update `statistics`, and pack `values` in place if they fit in bytes. Return the number of doubles used."""
     # Minima and maxima are taken over integers because only those loops are vectorized.
-    min_bits, max_bits, min_magnitude = _INFINITY_BITS, ~_INFINITY_BITS, _INFINITY_BITS
-    missing_count, integer_count = 0, 0
+    min_bits = _INFINITY_BITS
+    max_bits = ~_INFINITY_BITS
+    min_magnitude = _INFINITY_BITS
+    missing_count = 0
+    integer_count = 0
     for row in range(len(values)):
         bits = float_to_bits(values[row])
         magnitude = bits & MAGNITUDE_MASK
@@ -228,7 +241,8 @@ def pack_segment(values: Array, segment: Record, statistics: Record, scratch: Ar
         min_magnitude = min(min_magnitude, magnitude if magnitude else _INFINITY_BITS)
         missing_count += magnitude > _INFINITY_BITS
         integer_count += is_finite & (np.floor(values[row]) == values[row])
-    min_value, max_value = bits_to_float(flip_negative_bits(min_bits)), bits_to_float(flip_negative_bits(max_bits))
+    min_value = bits_to_float(flip_negative_bits(min_bits))
+    max_value = bits_to_float(flip_negative_bits(max_bits))
     statistics.min_value = min(statistics.min_value, min_value)
     statistics.max_value = max(statistics.max_value, max_value)
     statistics.min_nonzero_magnitude = min(statistics.min_nonzero_magnitude, bits_to_float(min_magnitude))
@@ -236,7 +250,8 @@ def pack_segment(values: Array, segment: Record, statistics: Record, scratch: Ar
     statistics.non_integer_count += len(values) - missing_count - integer_count
 
     segment.address, segment.row_count = get_address(values), len(values)
-    segment.byte_range, segment.base = 0, min_value
+    segment.byte_range = 0
+    segment.base = min_value
     if integer_count + missing_count < len(values) or max_value - min_value >= MISSING_BYTE:
         return len(values)
     segment.byte_range = int(max(max_value - min_value, 0.0)) + 1

@@ -99,7 +99,8 @@ def create_column_views(
     """Return unbound COLUMN_VIEW_DTYPE (len(field_indices),) views, for `Chunk.bind_column_views` to complete."""
     views = []
     for index, categorical_flag in zip(field_indices, is_categorical, strict=True):
-        field, text_buffers = fields[index], (0, 0, 0)
+        field = fields[index]
+        text_buffers = 0, 0, 0
         if field.enum_labels is not None:
             _, offsets, text = field.enum_labels.buffers()
             text_buffers = offsets.address, text.address, text.size

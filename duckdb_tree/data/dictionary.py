@@ -51,7 +51,9 @@ class CategoryDictionary:
     def __init__(self, column_count: int, allocate_array: Callable[..., Array] = np.empty) -> None:
         self._allocate_array = allocate_array
         self.category_counts = np.zeros(column_count, np.int64)
-        slots, entries, key_bytes = np.zeros(1, np.uint32), np.empty(0, _ENTRY_DTYPE), np.empty(0, np.uint8)
+        slots = np.zeros(1, np.uint32)
+        entries = np.empty(0, _ENTRY_DTYPE)
+        key_bytes = np.empty(0, np.uint8)
         self.hash_table = HashTable(slots, entries, key_bytes, self.category_counts, np.zeros(2, np.int64))
 
     def reserve_capacity(self, column_views: Array, row_count: int) -> None:
@@ -110,9 +112,13 @@ def read_column(view: Record, column_index: int, start: int, table: HashTable, i
     is_floating = view.storage == FLOATING
     if is_floating:
         read_numbers(view, start, out)
-    first_row, validity_address, values_address = view.row_offset + start, view.validity_address, view.values_address
+    first_row = view.row_offset + start
+    validity_address = view.validity_address
+    values_address = view.values_address
     integer_width = view.width if view.storage in (SIGNED, UNSIGNED) else 0
-    is_string, buffer_address, null_count = view.storage == STRING, allocate_stack(KEY_BUFFER_SIZE), 0
+    is_string = view.storage == STRING
+    buffer_address = allocate_stack(KEY_BUFFER_SIZE)
+    null_count = 0
     is_short = is_string or integer_width != 0
     if is_short and table.usage[0]:
         _probe_short_keys(table, column_index, values_address, integer_width, first_row, out)
@@ -124,7 +130,8 @@ def read_column(view: Record, column_index: int, start: int, table: HashTable, i
     for row in range(len(out)):
         if np.isnan(out[row]) if is_floating else out[row] != UNKNOWN_CATEGORY:
             continue
-        index, length = first_row + row, MAX_INLINE_STRING_LENGTH + 1
+        index = first_row + row
+        length = MAX_INLINE_STRING_LENGTH + 1
         address = word_0 = word_1 = 0
         if is_short:
             address, length, word_0, word_1 = _load_short_key(values_address, integer_width, index)
@@ -142,7 +149,8 @@ def _load_short_key(values_address: int, integer_width: int, index: int) -> tupl
     if integer_width:
         address = values_address + integer_width * index
         return address, integer_width, load_signed_integer(address, integer_width) & _create_byte_mask(integer_width), 0
-    address, length = values_address + 16 * index + 4, to_int64(load_element(np.uint32, values_address, 4 * index))
+    address = values_address + 16 * index + 4
+    length = to_int64(load_element(np.uint32, values_address, 4 * index))
     return address, length, load_element(np.int64, address, 0), to_int64(load_element(np.uint32, address, 2))
 
 
@@ -154,7 +162,8 @@ def _probe_short_keys(
 
     Most are, and without a branch on the table's contents, the cache misses of consecutive rows overlap.
     """
-    slot_mask, first_entry = len(table.slots) - 1, np.uint32(1)
+    slot_mask = len(table.slots) - 1
+    first_entry = np.uint32(1)
     for row in range(len(out)):
         _, length, word_0, word_1 = _load_short_key(values_address, integer_width, first_row + row)
         slot = to_uint64((_hash_prefix(column_index, length, word_0, word_1) >> 16) & slot_mask)
@@ -215,7 +224,8 @@ def _look_up_key(
         return UNKNOWN_CATEGORY
     entry = table.entries[table.usage[0]]
     entry.hash, entry.key_word_0, entry.key_word_1, entry.key_offset = key_hash, word_0, word_1, table.usage[1]
-    entry.key_length, entry.column_index = length, column_index
+    entry.key_length = length
+    entry.column_index = column_index
     entry.category_index = table.category_counts[column_index]
     for offset in range(length):
         table.key_bytes[entry.key_offset + offset] = load_element(np.uint8, address, offset)
@@ -238,7 +248,8 @@ def _has_same_suffix(address: int, other_address: int, length: int) -> bool:
 
 @jit_holding_gil
 def _estimate_capacity(column_views: Array, row_count: int, usage: Array) -> tuple[int, int]:
-    entry_count, byte_count = usage[0], usage[1]
+    entry_count = usage[0]
+    byte_count = usage[1]
     for view in column_views:
         if view.is_categorical:
             entry_count += row_count

@@ -21,7 +21,8 @@ def convert_thresholds(thresholds: Array, to_float: bool) -> Array:
 
     Each is raised by less than one FLOAT step, where a value at or below it would be above it in its other type.
     """
-    floats, decimals = round_to_float(thresholds), widen_floats(thresholds)
+    floats = round_to_float(thresholds)
+    decimals = widen_floats(thresholds)
     if to_float:
         return np.where(decimals <= thresholds, np.maximum(floats, thresholds), thresholds)
     return np.where(floats == thresholds, np.maximum(decimals, thresholds), thresholds)

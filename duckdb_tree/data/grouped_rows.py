@@ -29,7 +29,8 @@ class GroupedRowStore:
     """
 
     def __init__(self, roles: ColumnRoles, key_column: Column, context: ExecutionContext) -> None:
-        self._columns, self._context = [*roles.columns, key_column], context
+        self._columns = [*roles.columns, key_column]
+        self._context = context
         self.dictionary = CategoryDictionary(len(self._columns), context.allocate_array)
         self._fields: list[Field] = []
         self._parts: list[Array] = []  # int64 (row_count, column_count): the bits of doubles, with the group last
@@ -53,7 +54,8 @@ class GroupedRowStore:
                 block_size = min(self._stored_size, max(_BLOCK_BYTES // 8, self._stored_size // 8))
                 shape = max(len(chunk), block_size // len(self._columns)), len(self._columns)
                 self._free_rows = self._context.allocate_array(shape, np.int64)
-            rows, self._free_rows = self._free_rows[: len(chunk)], self._free_rows[len(chunk) :]
+            rows = self._free_rows[: len(chunk)]
+            self._free_rows = self._free_rows[len(chunk) :]
             self._parts.append(rows)
             self._stored_size += rows.size
             arguments = views, self.dictionary.hash_table, np.empty(_TILE_ROWS), rows, self.has_nan
@@ -119,7 +121,8 @@ class _GatheredChunk:
     """Some stored rows, as columns of doubles."""
 
     def __init__(self, addresses: Array, fields: list[Field]) -> None:
-        self._fields, self._values = fields, np.empty((len(fields), len(addresses)), np.int64)
+        self._fields = fields
+        self._values = np.empty((len(fields), len(addresses)), np.int64)
         _gather_rows(addresses, np.arange(len(fields)), self._values)
         self._validity = np.packbits(self._values != _NULL_BITS, axis=1, bitorder="little")
 
@@ -140,7 +143,8 @@ class _GroupColumnStore(ColumnStore):
         self, roles: ColumnRoles, fields: Sequence[Field], context: ExecutionContext, categories: dict[str, pa.Array]
     ) -> None:
         super().__init__(roles, list(fields), context)
-        self._all_categories, self._columns = categories, roles.columns
+        self._all_categories = categories
+        self._columns = roles.columns
         self._own_categories: dict[int, pa.Array] = {}
 
     def get_categories(self, column_index: int) -> pa.Array:
@@ -171,7 +175,8 @@ def _write_rows(
                 elif view.validity_address and not load_bit(view.validity_address, view.row_offset + start + row):
                     rows[row, column] = _NULL_BITS
                 elif view.storage == FLOATING:
-                    rows[row, column], has_nan[column] = _NAN_BITS, True
+                    rows[row, column] = _NAN_BITS
+                    has_nan[column] = True
                 else:
                     rows[row, column] = _NULL_BITS
 

@@ -43,7 +43,9 @@ def estimate_key_bytes(view: Record, row_count: int) -> int:
 @jit_inline
 def _write_key(view: Record, index: int, buffer_address: int) -> int:
     """Write a fixed-width value as Arrow would store it, and return its length."""
-    storage, width, words = view.storage, view.width, view_array(np.int64, buffer_address, 2)
+    storage = view.storage
+    width = view.width
+    words = view_array(np.int64, buffer_address, 2)
     if storage == column_views.BITS:
         words[0] = load_bit(view.values_address, index)
         return 1

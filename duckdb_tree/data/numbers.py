@@ -29,7 +29,8 @@ def load_signed_integer(address: int, width: int) -> int:
 @jit_internal
 def read_numbers(view: Record, start: int, out: Array) -> int:
     """Fill float64 (row_count,) `out` from row `start` on, with NaN for NULL. Return the NULL count."""
-    storage, width = view.storage, view.width
+    storage = view.storage
+    width = view.width
     first_row = view.row_offset + start
     address = view.values_address + first_row * width
     if storage == column_views.UNSUPPORTED:
@@ -69,9 +70,11 @@ def _cast_values(dtype: Any, address: int, out: Array) -> None:
 @jit_inline
 def mask_nulls(validity_address: int, first_row: int, out: Array) -> int:
     """Write NaN wherever the validity bit is clear, and return the NULL count."""
-    valid_count, word_count = 0, len(out) // 64 if first_row % 8 == 0 else 0
+    valid_count = 0
+    word_count = len(out) // 64 if first_row % 8 == 0 else 0
     for index in range(word_count):  # the loop over one word's bits is vectorized
-        word, values = load_element(np.int64, validity_address + first_row // 8, index), out[64 * index :]
+        word = load_element(np.int64, validity_address + first_row // 8, index)
+        values = out[64 * index :]
         for row in range(64):
             values[row] = values[row] if word >> row & 1 else np.nan
         valid_count += count_set_bits(word)
@@ -110,7 +113,8 @@ def _convert_decimal(low: int, high: int, scale: int) -> float:
     if high == low >> 63 and -(2**53) <= low <= 2**53 and scale < len(POWERS_OF_TEN):
         return low / POWERS_OF_TEN[scale]
     # Double-double arithmetic (Dekker, 1971): `error` carries the rounding error, so only the last step rounds.
-    value, error = 0.0, 0.0
+    value = 0.0
+    error = 0.0
     for digit in (high >> 32, high & 0xFFFFFFFF, (low >> 32) & 0xFFFFFFFF, low & 0xFFFFFFFF):
         shifted = value * 2.0**32
         value = shifted + digit

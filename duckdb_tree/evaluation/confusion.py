@@ -36,11 +36,14 @@ class ConfusionEvaluator(LeafEvaluator):
 
     def compute_result(self) -> pa.RecordBatch:
         """Return the nonzero cells: the model's classes in their order, then the unseen ones sorted by label."""
-        labels, class_count = self._target_reader.labels, len(self._model.classes)
-        row_counts, weights = self._row_counts, self._weights
+        labels = self._target_reader.labels
+        class_count = len(self._model.classes)
+        row_counts = self._row_counts
+        weights = self._weights
         order = sorted(range(len(row_counts)), key=lambda index: (min(index, class_count), labels[index]))
         positions, predicted = row_counts[order].nonzero()
-        actual, texts = np.array(order, np.int64)[positions], pa.array(labels, pa.string())
+        actual = np.array(order, np.int64)[positions]
+        texts = pa.array(labels, pa.string())
         columns = [texts.take(actual), texts.take(predicted), row_counts[actual, predicted], weights[actual, predicted]]
         return pa.record_batch(columns, schema=CONFUSION_SCHEMA)
 

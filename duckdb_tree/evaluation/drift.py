@@ -31,10 +31,12 @@ _MISSING_SLOT, _UNSEEN_SLOT, _FIRST_SLOT = range(3)
 class DriftDetector:
     def __init__(self, columns: list[Column], entries: Any, time_zone: str | None) -> None:
         """`entries` is a value of SUMMARY_KEY that covers `columns`."""
-        self._columns, self._time_zone = columns, time_zone
+        self._columns = columns
+        self._time_zone = time_zone
         self._summaries = [_read_summary(entries, column) for column in columns]
         self._counter: _RowCounter | None = None
-        self._row_count, self._lock = 0, threading.Lock()
+        self._row_count = 0
+        self._lock = threading.Lock()
 
     @classmethod
     def from_model(cls, model: Model) -> DriftDetector:
@@ -49,7 +51,8 @@ class DriftDetector:
         """The column's categories are the group keys, so a row without a model is unseen or missing."""
         row_counts = (group.training_info.get("rows_used", 0) for group in model.models)
         counts = dict(zip(model.keys, row_counts, strict=True))
-        missing_count, column = counts.pop(None, 0), model.key_column
+        missing_count = counts.pop(None, 0)
+        column = model.key_column
         entry = FeatureSummary(list(counts), [*counts.values(), 0], missing_count).format_entry(column)
         return cls([column], {column.name: entry}, model.session_time_zone)
 
@@ -118,7 +121,9 @@ class _RowCounter:
     """Counts rows of one type in the bins of `summaries`. It reads values exactly as prediction does."""
 
     def __init__(self, columns: list[Column], summaries: list[FeatureSummary], binding: ColumnBinding) -> None:
-        self._columns, self._summaries, self._binding = columns, summaries, binding
+        self._columns = columns
+        self._summaries = summaries
+        self._binding = binding
         self._dictionary = CategoryDictionary(len(columns))
         self._offsets = np.cumsum([0, *(_FIRST_SLOT + len(summary.keys) for summary in summaries)])
         # By slot: a threshold, or the id of a category, which is NaN if the rows' type has no such value.
@@ -137,10 +142,12 @@ class _RowCounter:
             _count_rows(len(chunk), self._dictionary.hash_table, self._offsets, self._keys, *scratch)
 
     def summarize_rows(self, row_count: int) -> list[FeatureSummary]:
-        all_counts, summaries = np.sum([scratch.counts for scratch in self._scratch_pool.items], axis=0), []
+        all_counts = np.sum([scratch.counts for scratch in self._scratch_pool.items], axis=0)
+        summaries = []
         for index, column in enumerate(self._columns):
             slots = slice(*self._offsets[index : index + 2])
-            counts, keys = all_counts[slots], self._keys[slots][_FIRST_SLOT:]
+            counts = all_counts[slots]
+            keys = self._keys[slots][_FIRST_SLOT:]
             if column.is_categorical:
                 listed = np.where(np.isnan(keys), 0, counts[_FIRST_SLOT + np.nan_to_num(keys).astype(np.int64)])
                 bin_counts = np.append(listed, counts[_UNSEEN_SLOT])
@@ -150,11 +157,13 @@ class _RowCounter:
         return summaries
 
     def _convert_keys(self, index: int, field: Field) -> Array:
-        column, keys = self._columns[index], self._summaries[index].keys
+        column = self._columns[index]
+        keys = self._summaries[index].keys
         if column.is_categorical:
             values = parse_values(pa.array(keys, pa.string()), column, field.arrow_type)
             return self._dictionary.encode_array(index, values)
-        thresholds, is_float = np.array(keys, np.float64), pa.types.is_float32(field.arrow_type)
+        thresholds = np.array(keys, np.float64)
+        is_float = pa.types.is_float32(field.arrow_type)
         return thresholds if is_float == (column.sql_type == "FLOAT") else convert_thresholds(thresholds, is_float)
 
 

@@ -26,7 +26,8 @@ class Evaluator(ABC):
     """The base of the reports on a model and a source. Their arguments are the user's, and are validated here."""
 
     def __init__(self, model: Model, weight: Any) -> None:
-        self._model, self._target_reader = model, TargetReader(model, weight)
+        self._model = model
+        self._target_reader = TargetReader(model, weight)
         self._predictor: Predictor | None = None
         self._reader_lock, self._lock = threading.Lock(), threading.Lock()  # the second is for the subclass's sums
 
@@ -62,7 +63,8 @@ class ProbabilityEvaluator(LeafEvaluator):
 
     def __init__(self, model: Model, weight: Any) -> None:
         super().__init__(model, weight)
-        shape, self._row_count = (len(model.classes), model.nodes.node_count), 0
+        shape = len(model.classes), model.nodes.node_count
+        self._row_count = 0
         is_plain_tree = model.tree_count == 1 and not model.boosting and not model.naive_bayes
         self._leaf_weights = np.zeros(shape if is_plain_tree and math.prod(shape) <= _MAX_LEAF_WEIGHT_COUNT else (0, 0))
 

@@ -37,16 +37,23 @@ class ClassificationMetrics:
     """`prior` is the baseline's float64 (class_count,) probabilities, if they are known."""
 
     def __init__(self, classes: Sequence[str], prior: Array | None, positive_class: int | None) -> None:
-        self._classes, self._prior, self._positive_class = classes, prior, positive_class
-        self._row_count, self._log_loss, self._squared_error = 0, 0.0, 0.0
-        self._class_weights, self._calibration_sums = np.zeros((len(classes), 3)), np.zeros(len(_CALIBRATION_EDGES) - 1)
+        self._classes = classes
+        self._prior = prior
+        self._positive_class = positive_class
+        self._row_count = 0
+        self._log_loss = 0.0
+        self._squared_error = 0.0
+        self._class_weights = np.zeros((len(classes), 3))
+        self._calibration_sums = np.zeros(len(_CALIBRATION_EDGES) - 1)
         self._scores = ScoreHistogram()
 
     def add_batch(self, targets: Targets, probabilities: Array, predicted: Array) -> None:
         """Add float64 (row_count, class_count) probabilities, and uint32 (row_count,) predicted classes."""
-        (actual, weights), positive_class = targets, self._positive_class
+        actual, weights = targets
+        positive_class = self._positive_class
         self._class_weights = pad_classes(self._class_weights, targets)
-        calibrated_class, sums = -1 if positive_class is None else positive_class, self._calibration_sums
+        calibrated_class = -1 if positive_class is None else positive_class
+        sums = self._calibration_sums
         log_loss, squared_error = _accumulate_rows(
             actual, weights, probabilities, predicted, calibrated_class, self._class_weights, sums
         )
@@ -58,12 +65,15 @@ class ClassificationMetrics:
 
     def compute_metrics(self) -> dict[str, Any]:
         """Return the columns of METRICS_SCHEMA that apply."""
-        positive_class, (actual, predicted, correct) = self._positive_class, self._class_weights.T
+        positive_class = self._positive_class
+        actual, predicted, correct = self._class_weights.T
         label = None if positive_class is None else self._classes[positive_class]
         metrics: dict[str, Any] = {"row_count": self._row_count, "label": label}
         if not self._row_count:
             return metrics
-        total_weight, has_recall, has_f1 = actual.sum(), actual > 0, actual + predicted > 0
+        total_weight = actual.sum()
+        has_recall = actual > 0
+        has_f1 = actual + predicted > 0
         metrics |= {
             "accuracy": correct.sum() / total_weight,
             "baseline_accuracy": actual.max() / total_weight,
@@ -113,7 +123,8 @@ class RegressionMetrics:
         self._absolute_error += absolute_error
         self._squared_error += squared_error
         # The pairwise variance update (Chan, Golub and LeVeque, 1979).
-        delta, fraction = batch_mean - self._mean, batch_weight / (self._weight + batch_weight)
+        delta = batch_mean - self._mean
+        fraction = batch_weight / (self._weight + batch_weight)
         self._sum_of_squares += sum_of_squares + delta * delta * self._weight * fraction
         self._row_count += len(actual)
         self._weight += batch_weight
@@ -164,7 +175,8 @@ def _sum_errors(actual: Array, weights: Array, values: Array, origin: float) -> 
     """Return the absolute and squared error, then the targets' weight, mean less `origin`, and sum of squares."""
     absolute_error = squared_error = total_weight = total = sum_of_squares = 0.0
     for row in range(len(actual)):
-        error, weight = actual[row] - values[row, 0], weights[row]
+        error = actual[row] - values[row, 0]
+        weight = weights[row]
         absolute_error += weight * abs(error)
         squared_error += weight * error * error
         total_weight += weight
@@ -187,9 +199,12 @@ def _accumulate_rows(
 ) -> tuple[float, float]:
     """Return the sums of log loss and of squared error. A `calibrated_class` of -1 means each row's predicted class."""
     log_loss = squared_error = 0.0
-    class_count, bin_count = to_uint64(probabilities.shape[1]), len(calibration_sums)
+    class_count = to_uint64(probabilities.shape[1])
+    bin_count = len(calibration_sums)
     for row in range(len(actual)):
-        label, predicted_label, weight = to_uint64(actual[row]), to_uint64(predicted[row]), weights[row]
+        label = to_uint64(actual[row])
+        predicted_label = to_uint64(predicted[row])
+        weight = weights[row]
         class_weights[label, _ACTUAL] += weight
         class_weights[predicted_label, _PREDICTED] += weight
         class_weights[label, _CORRECT] += weight * (label == predicted_label)

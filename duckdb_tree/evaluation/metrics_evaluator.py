@@ -31,7 +31,8 @@ def create_metrics_evaluator(model: Model, label: str | None, threshold: Any, we
 class _ClassificationEvaluator(ProbabilityEvaluator):
     def __init__(self, model: Model, positive_class: int | None, threshold: float | None, weight: Any) -> None:
         super().__init__(model, weight)
-        self._positive_class, self._threshold = positive_class, threshold
+        self._positive_class = positive_class
+        self._threshold = threshold
         self._metrics = ClassificationMetrics(model.classes, get_prior(model), positive_class)
 
     def _add_rows(self, targets: Targets, probabilities: Array, classes: Array) -> None:

@@ -12,7 +12,8 @@ MAX_DISTINCT_SCORES = 250_000
 # The precisions that are tried in turn. At the last, all doubles in [0, 1] together are within the limit.
 _MANTISSA_BITS = (52, 24, 16, 14, 12, 10, 7)
 _EMPTY_SLOT = (-1.0, 0.0, 0.0)  # score, negative weight, positive weight
-_PREFETCH_DISTANCE, _MAX_CACHED_SLOT_COUNT = 16, 8192
+_PREFETCH_DISTANCE = 16
+_MAX_CACHED_SLOT_COUNT = 8192
 
 
 class Curve(NamedTuple):
@@ -41,7 +42,9 @@ class ScoreHistogram:
     """
 
     def __init__(self) -> None:
-        self._slots, self._score_count, self._precision_index = np.full((16, 3), _EMPTY_SLOT), 0, 0
+        self._slots = np.full((16, 3), _EMPTY_SLOT)
+        self._score_count = 0
+        self._precision_index = 0
 
     def __add__(self, other: ScoreHistogram) -> ScoreHistogram:
         merged = ScoreHistogram()
@@ -60,8 +63,10 @@ class ScoreHistogram:
                 scores, is_positive, weights, start, dropped_bits, self._slots, self._score_count, max_count
             )
             if start < len(scores):
-                slots, is_at_limit = self._slots, max_count == MAX_DISTINCT_SCORES
-                self._slots, self._score_count = np.full((len(slots) * (1 if is_at_limit else 8), 3), _EMPTY_SLOT), 0
+                slots = self._slots
+                is_at_limit = max_count == MAX_DISTINCT_SCORES
+                self._slots = np.full((len(slots) * (1 if is_at_limit else 8), 3), _EMPTY_SLOT)
+                self._score_count = 0
                 self._precision_index += is_at_limit
                 self._add_slots(slots)
 
@@ -120,6 +125,7 @@ def _insert_scores(
             elif score_count == max_count:
                 return row, score_count
             else:
-                slots[slot, 0], score_count = score, score_count + 1
+                slots[slot, 0] = score
+                score_count = score_count + 1
         slots[to_uint64(slot), 1 + is_positive[row]] += weights[row]
     return len(scores), score_count

@@ -29,9 +29,11 @@ class TargetReader:
 
     def __init__(self, model: Model, weight: Any) -> None:
         self.labels = list(model.classes)  # followed by the labels that were unseen in training
-        self._model, self._weight_name = model, Options.parse_arguments({"weight": weight}).weight
+        self._model = model
+        self._weight_name = Options.parse_arguments({"weight": weight}).weight
         self._index_by_label = {label: index for index, label in enumerate(self.labels)}
-        self._dictionary, self._class_by_category = CategoryDictionary(1), np.empty(0, np.intp)
+        self._dictionary = CategoryDictionary(1)
+        self._class_by_category = np.empty(0, np.intp)
         self._field: Field | None = None
 
     def read_targets(self, chunk: Chunk) -> tuple[Targets, Array | slice]:
@@ -44,7 +46,8 @@ class TargetReader:
         if self._weight_name is not None or math.isnan(values.max(initial=0)):
             is_counted = (weights > 0) & ~np.isnan(values)
             rows = rows if is_counted.all() else is_counted
-            values, weights = values[rows], weights[rows]
+            values = values[rows]
+            weights = weights[rows]
         if self._model.is_regression:
             if np.isinf(values).any():
                 raise TreeError(f"target {field.name!r} has an infinite value", "filter out those rows")
@@ -100,7 +103,8 @@ class TargetReader:
         return weights
 
     def _bind_field(self, fields: list[Field]) -> Field:
-        model, feature_names = self._model, [feature.name for feature in self._model.features]
+        model = self._model
+        feature_names = [feature.name for feature in self._model.features]
         index = find_column(model.target.name, fields, role="the model's target", reserved_names=feature_names)
         field = fields[index] = fields[index].resolve_sign(model.target)
         is_same_category = field.type_category is model.target.type_category

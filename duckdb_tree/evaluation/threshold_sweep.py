@@ -28,7 +28,8 @@ class ThresholdSweep(ProbabilityEvaluator):
                 reason = f"a threshold applies to one class, and the model has {len(model.classes):,}"
                 raise TreeError(reason, t"select it with {Argument('label')}")
             positive_class = 0
-        self._positive_class, self._scores = positive_class, ScoreHistogram()
+        self._positive_class = positive_class
+        self._scores = ScoreHistogram()
         self._false_positive_cost = _parse_cost("false_positive_cost", false_positive_cost)
         self._false_negative_cost = _parse_cost("false_negative_cost", false_negative_cost)
 
@@ -38,8 +39,10 @@ class ThresholdSweep(ProbabilityEvaluator):
 
     def _create_result(self) -> pa.RecordBatch:
         thresholds, false_positives, true_positives = self._scores.compute_curve()
-        negatives, positives = false_positives[-1], true_positives[-1]
-        false_negatives, predicted_positives = positives - true_positives, true_positives + false_positives
+        negatives = false_positives[-1]
+        positives = true_positives[-1]
+        false_negatives = positives - true_positives
+        predicted_positives = true_positives + false_positives
         counts = true_positives, false_positives, false_negatives, negatives - false_positives
         rates = (
             _divide_or_null(true_positives, predicted_positives),

@@ -46,7 +46,8 @@ class Explainer:
     """Thread-safe. It prepares each method, and each group's rules, on first use."""
 
     def __init__(self, predictor: Predictor) -> None:
-        self.predictor, self._sums = predictor, LeafSums(predictor)
+        self.predictor = predictor
+        self._sums = LeafSums(predictor)
         self._model, self._models = model, models = predictor.model, self._sums.models
         names = [model.features[index].name for index in model.used_features]
         self._feature_names = pa.array(names, pa.string())
@@ -60,7 +61,8 @@ class Explainer:
         if self._is_single_tree.any():
             self._node_ids = np.concatenate([own.node_ids for own in models])
             self._first_nodes = np.cumsum([0, *(own.nodes.node_count for own in models)])
-            self._rules, self._lacks_rules = np.full(model.nodes.node_count, None), self._is_single_tree.copy()
+            self._rules = np.full(model.nodes.node_count, None)
+            self._lacks_rules = self._is_single_tree.copy()
         self._attributions: dict[str, Attribution] = {}
         self._lock = threading.Lock()
 
@@ -76,7 +78,8 @@ class Explainer:
 
         The arguments are those of predict_explain.
         """
-        predictor, row_count = self.predictor, len(chunk)
+        predictor = self.predictor
+        row_count = len(chunk)
         classes = _parse_row_argument(label, self._parse_label, row_count)
         methods = _parse_row_argument(method, self._parse_method, row_count)
         entry_counts = _parse_row_argument(top_k, self._parse_top_k, row_count)
@@ -88,10 +91,12 @@ class Explainer:
         if isinstance(predictor, GroupedPredictor):
             groups = predictor.router.find_groups(chunk)
         sums, has_sum = self._sums.find_sums(groups, classes)
-        groups[~has_sum], methods[~has_sum] = 0, -1
+        groups[~has_sum] = 0
+        methods[~has_sum] = -1
         baselines, contributions = self._attribute_sums(chunk, sums, methods, context or ExecutionContext())
 
-        model, leaves = self._model, self._find_leaves(chunk, groups, has_sum & self._is_single_tree[groups])
+        model = self._model
+        leaves = self._find_leaves(chunk, groups, has_sum & self._is_single_tree[groups])
         labels = pa.nulls(row_count, pa.string()) if model.is_regression else model.class_labels.take(classes)
         maps = self._create_maps(contributions, groups, np.minimum(entry_counts, self._input_counts[groups]))
         arrays = [*leaves, labels, pa.array(baselines), maps, self._scales.take(groups)]
@@ -102,7 +107,8 @@ class Explainer:
         self, chunk: ArrowChunk, sums: Array, methods: Array, context: ExecutionContext
     ) -> tuple[Array, Array]:
         """As `Attribution.attribute_sums`, on the model's scale, and with each row's own method, or -1 for none."""
-        baselines, contributions = np.zeros(len(chunk)), np.zeros((len(chunk), len(self._feature_names)))
+        baselines = np.zeros(len(chunk))
+        contributions = np.zeros((len(chunk), len(self._feature_names)))
         for method_index, name in enumerate(_METHODS):
             if len(rows := (methods == method_index).nonzero()[0]):
                 selected = chunk if len(rows) == len(chunk) else chunk.take_rows(rows)
@@ -130,12 +136,14 @@ class Explainer:
                 rules = format_leaf_rules(self._models[group], 0)
                 self._rules[self._first_nodes[group] + list(rules)] = list(rules.values())
                 self._lacks_rules[group] = False
-        leaves, mask = self.predictor.predict_leaves(chunk)[:, 0], ~has_leaf
+        leaves = self.predictor.predict_leaves(chunk)[:, 0]
+        mask = ~has_leaf
         return pa.array(self._node_ids[leaves], mask=mask), pa.array(self._rules[leaves], pa.string(), mask=mask)
 
     def _create_maps(self, contributions: Array, groups: Array, entry_counts: Array) -> pa.MapArray:
         """Keep each row's `entry_counts` greatest magnitudes, in falling order. Ties keep the order of the features."""
-        sort_keys, inputs = -np.abs(contributions), self._group_inputs[groups]
+        sort_keys = -np.abs(contributions)
+        inputs = self._group_inputs[groups]
         if is_grouped := isinstance(self.predictor, GroupedPredictor):
             sort_keys = np.where(inputs < 0, np.inf, np.take_along_axis(sort_keys, inputs, axis=1))
         order = sort_keys.argsort(axis=1, kind="stable")[:, : entry_counts.max()]

@@ -26,8 +26,10 @@ def escape_unprintable(text: str) -> str:
 
 
 def format_title(model: Model, root: int) -> str:
-    nodes, tree_index = model.nodes, model.nodes.tree_index[root]
-    name, is_in_tree = "NBTree" if model.kind == "nbtree" else "Tree", nodes.tree_index == tree_index
+    nodes = model.nodes
+    tree_index = model.nodes.tree_index[root]
+    name = "NBTree" if model.kind == "nbtree" else "Tree"
+    is_in_tree = nodes.tree_index == tree_index
     if model.boosting:
         name = f"Tree {model.tree_ids[tree_index]} in a boosted model of {model.tree_count:,}"
     elif model.tree_count > 1:
@@ -58,7 +60,8 @@ def format_addition(model: Model, node: int) -> str:
 
 def format_mean_and_std(model: Model, node: int, root: int) -> tuple[str, str]:
     """The mean gets more significant digits if it is large relative to the root's standard deviation."""
-    mean, root_std = model.nodes.value.item(node), _compute_std(model, root)
+    mean = model.nodes.value.item(node)
+    root_std = _compute_std(model, root)
     digit_count = max(4, _compute_exponent(mean) - _compute_exponent(root_std) + 3) if root_std else _MAX_DIGITS
     return _format_number(mean, digit_count), _format_number(_compute_std(model, node), 3)
 

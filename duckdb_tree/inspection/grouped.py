@@ -23,7 +23,9 @@ def export_grouped_text(model: GroupedModel, tree_id: Any = None) -> str:
 def export_grouped_svg(model: GroupedModel, tree_id: Any = None, max_depth: Any = None) -> str:
     groups = model.select_groups(tree_id=tree_id)
     sections = _export_groups(model, groups[:_MAX_DRAWN_GROUPS], lambda group: render_svg(group, tree_id, max_depth))
-    first_image, width, height = sections[0][1], max(float(image.attrib["width"]) for _, image in sections), 0.0
+    first_image = sections[0][1]
+    width = max(float(image.attrib["width"]) for _, image in sections)
+    height = 0.0
     svg = Element("svg", first_image.attrib)
     SubElement(svg, "title").text = escape_unprintable(f"A tree for each {model.key_column.name}")
     SubElement(svg, "rect", width="100%", height="100%", fill="white")

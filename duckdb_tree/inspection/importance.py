@@ -17,7 +17,8 @@ _THRESHOLD_SAMPLE_SIZE = 50_000  # the splits from which each feature's number o
 
 def compute_feature_importance(model: Model) -> pa.RecordBatch:
     """Return importances in descending order. They sum to 1, with equal weight for each tree, or are all 0."""
-    nodes, feature_count = model.nodes, len(model.features)
+    nodes = model.nodes
+    feature_count = len(model.features)
     decreases = nodes.weight * (nodes.impurity[nodes.parent] - nodes.impurity)  # those of roots go to the unused bin 0
     splits = nodes.child_count.nonzero()[0]
     splits = splits[nodes.depth[splits].argsort(kind="stable")]  # the summation order: level by level across trees
@@ -44,8 +45,10 @@ def _compute_chance_discounts(model: Model, splits: Array) -> Array:
 
     Without it, the many small splits that fit noise outweigh the real ones, on the features with the most values.
     """
-    nodes, sample = model.nodes, EffectiveSample.from_tree(model.nodes)
-    features, row_counts = nodes.feature[splits], nodes.row_count[splits]
+    nodes = model.nodes
+    sample = EffectiveSample.from_tree(model.nodes)
+    features = nodes.feature[splits]
+    row_counts = nodes.row_count[splits]
     impurity = sample.entropy if nodes.class_count else nodes.impurity
     decreases = np.bincount(nodes.parent + 1, sample.weight * (impurity[nodes.parent] - impurity), nodes.node_count + 1)
     chi_squared = decreases[splits + 1].clip(0) * sample.rows_per_weight[splits]

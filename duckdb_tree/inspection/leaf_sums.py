@@ -32,10 +32,13 @@ class LeafSums:
             self.node_values = model.nodes.outputs.ravel()
 
         self._class_count = max(len(model.classes), 1)
-        keys, records, trees = list[int](), list[tuple[float, ...]](), []
+        keys = list[int]()
+        records = list[tuple[float, ...]]()
+        trees = []
         first_tree = first_node = first_value = 0
         for group, own in enumerate(self.models):
-            width, node_count = max(own.nodes.class_count, 1), own.nodes.node_count
+            width = max(own.nodes.class_count, 1)
+            node_count = own.nodes.node_count
             classes = [model.class_index_by_label[label] for label in own.classes] or [0]
             keys += [group * self._class_count + class_index for class_index in classes]
             bounds = own.boosting.bounds if own.boosting else UNBOUNDED
@@ -49,7 +52,8 @@ class LeafSums:
             first_node += node_count
             first_value += node_count * width
         order = np.argsort(keys)
-        self._keys, self._records = np.array(keys)[order], np.array(records, SUM_DTYPE)[order]
+        self._keys = np.array(keys)[order]
+        self._records = np.array(records, SUM_DTYPE)[order]
         self.trees = np.concatenate(trees)  # int64 (tree_count,)
 
     def find_sums(self, groups: Array, classes: Array) -> tuple[Array, Array]:

@@ -10,14 +10,17 @@ from duckdb_tree.model.predicates import Region
 
 _MAX_LISTED_CATEGORIES = 4
 _MAX_NAME_LENGTH = 40  # so that the rest of the condition still fits
-_NARROW_CHARACTERS, _WIDE_CHARACTERS = set(" !'(),./:;I[]\\fijlrt|"), set("%@MWmw…")
+_NARROW_CHARACTERS = set(" !'(),./:;I[]\\fijlrt|")
+_WIDE_CHARACTERS = set("%@MWmw…")
 
 
 def format_branch_label(model: Model, node: int) -> str:
     """Like the `condition` column, the label mentions missing values only if training rows at the split had them."""
-    parent, region = model.nodes.parent[node], Region().intersect_branch(model, node)
+    parent = model.nodes.parent[node]
+    region = Region().intersect_branch(model, node)
     column = model.features[model.nodes.feature[parent]]
-    name, is_boolean = _truncate_name(column.name), column.type_category is TypeCategory.BOOLEAN
+    name = _truncate_name(column.name)
+    is_boolean = column.type_category is TypeCategory.BOOLEAN
     if not region.has_values or (is_boolean and len(region.excluded) > 1):
         return f"{name} is missing"
     if region.upper_bound is not None:
@@ -74,7 +77,8 @@ def _estimate_character_width(character: str) -> float:
 
 def wrap_text(text: str, max_width: float, max_lines: int = 1) -> list[str]:
     """Return lines of at most `max_width` ems. An ellipsis replaces the text that exceeds `max_lines`."""
-    text, lines = escape_unprintable(text), list[str]()
+    text = escape_unprintable(text)
+    lines = list[str]()
     while (end := _count_fitting_characters(text, max_width)) < len(text):
         if len(lines) == max_lines - 1:
             return [*lines, text[: _count_fitting_characters(text, max_width - 1)].rstrip() + "…"]

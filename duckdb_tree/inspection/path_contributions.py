@@ -17,14 +17,17 @@ class PathAttribution:
     """Thread-safe."""
 
     def __init__(self, predictor: Predictor, sums: LeafSums) -> None:
-        self._predictor, self._sums = predictor, sums
+        self._predictor = predictor
+        self._sums = sums
         self._model = model = predictor.model
         self._split_inputs = model.used_features.searchsorted(model.nodes.feature)  # indices into used_features
 
     def attribute_sums(self, chunk: Chunk, sums: Array, context: ExecutionContext) -> tuple[Array, Array]:
         """See `Attribution`. It is too fast to gain from further threads."""
-        model, leaves = self._model, self._predictor.predict_leaves(chunk)
-        baselines, contributions = np.zeros(len(chunk)), np.zeros((len(chunk), len(model.used_features)))
+        model = self._model
+        leaves = self._predictor.predict_leaves(chunk)
+        baselines = np.zeros(len(chunk))
+        contributions = np.zeros((len(chunk), len(model.used_features)))
         arrays = leaves, self._sums.trees, model.nodes.parent, self._split_inputs, baselines, contributions
         for partial_sums, node_values in self._iter_partial_sums(sums):
             _add_path_contributions(partial_sums, node_values, *arrays)
@@ -81,7 +84,8 @@ def _add_path_contributions(
                 node = to_int64(leaves[row, trees[leaf_sum.tree_start + offset] - leaf_sum.first_tree])
                 value = get_node_value(leaf_sum, node_values, node)
                 while parent[node] >= 0:
-                    node, child_value = parent[node], value
+                    node = parent[node]
+                    child_value = value
                     value = get_node_value(leaf_sum, node_values, node)
                     out[row, split_inputs[node]] += child_value - value
                 baselines[row] += value

@@ -30,11 +30,13 @@ class PermutationImportance(Evaluator):
 
     def __init__(self, model: Model, context: ExecutionContext, weight: Any, seed: Any) -> None:
         super().__init__(model, weight)
-        self._context, self._seed = context, Options.parse_arguments({"seed": seed}).seed
+        self._context = context
+        self._seed = Options.parse_arguments({"seed": seed}).seed
         self._inputs = [model.features[index] for index in model.used_features]
         self._dictionary = CategoryDictionary(len(self._inputs), context.allocate_array)
         # float64 (column_count, capacity), with categories as their indices in the dictionary
-        self._columns, self._row_count = np.empty((len(self._inputs) + 2, 0)), 0
+        self._columns = np.empty((len(self._inputs) + 2, 0))
+        self._row_count = 0
 
     def append_chunk(self, chunk: Chunk) -> None:
         predictor, (actual, weights), rows = self._prepare_chunk(chunk)
@@ -59,7 +61,8 @@ class PermutationImportance(Evaluator):
 
     def _append_rows(self, row_count: int) -> Array:
         """Return an uninitialized view of the new rows."""
-        start, self._row_count = self._row_count, self._row_count + row_count
+        start = self._row_count
+        self._row_count = self._row_count + row_count
         if self._row_count > self._columns.shape[1]:
             stored = self._columns[:, :start]
             self._columns = self._context.allocate_array((len(stored), self._row_count + start), np.float64)
@@ -69,8 +72,11 @@ class PermutationImportance(Evaluator):
     def _compute_loss_increases(self) -> Array:
         """Return float64 (input_count,)."""
         assert self._predictor
-        model, fields, context = accept_decoded_numbers(self._model), self._predictor.binding.fields, self._context
-        columns, row_count = self._columns[:, : self._row_count], self._row_count
+        model = accept_decoded_numbers(self._model)
+        fields = self._predictor.binding.fields
+        context = self._context
+        columns = self._columns[:, : self._row_count]
+        row_count = self._row_count
         categories = {
             index: self._dictionary.get_categories(index, fields[index])
             for index, feature in enumerate(self._inputs)
@@ -83,18 +89,22 @@ class PermutationImportance(Evaluator):
                 return categories[index].take(pa.array(values, from_pandas=True).cast(pa.int64()))
             return encode_numbers(values, pa.types.is_float32(fields[index].arrow_type))
 
-        order, generator = self._sort_rows(categories), np.random.default_rng(self._seed)
+        order = self._sort_rows(categories)
+        generator = np.random.default_rng(self._seed)
         permutation_count = min(math.ceil(_MIN_SHUFFLED_ROWS / row_count), _MAX_PERMUTATION_COUNT)
         permutations = context.copy_array(np.broadcast_to(order, (permutation_count, row_count)))
         generator.permuted(permutations, axis=1, out=permutations)
         empty_chunk = create_chunk(model, [take_input(index, order[:0]) for index in range(len(fields))], 0)
-        predictor, batches = Predictor(model, empty_chunk.get_fields()), split_into_batches(model, permutations.size)
+        predictor = Predictor(model, empty_chunk.get_fields())
+        batches = split_into_batches(model, permutations.size)
 
         def sum_increases(batch_index: int) -> Array:
             donors = permutations.reshape(-1)[batches[batch_index]]
             rows = order[np.arange(*batches[batch_index].indices(permutations.size)) % row_count]
             inputs = [take_input(index, rows) for index in range(len(fields))]
-            actual, weights, increases = columns[_ACTUAL].take(rows), columns[_WEIGHT].take(rows), np.empty(len(inputs))
+            actual = columns[_ACTUAL].take(rows)
+            weights = columns[_WEIGHT].take(rows)
+            increases = np.empty(len(inputs))
             losses = _compute_losses(predictor, inputs, actual)
             for index in range(len(inputs)):
                 context.raise_if_cancelled()

@@ -21,8 +21,10 @@ def extract_rules(model: Model, label: str | None = None, tree_id: Any = None) -
         hint = t"select one, as in {Argument('tree_id', 0)}"
         ensemble = "has" if model.boosting else "is a forest of"
         raise TreeError(f"the model {ensemble} {model.tree_count:,} trees", hint)
-    root, class_index = find_requested_root(model, tree_id), find_requested_class(model, label)
-    nodes, rules = model.nodes, format_leaf_rules(model, root)
+    root = find_requested_root(model, tree_id)
+    class_index = find_requested_class(model, label)
+    nodes = model.nodes
+    rules = format_leaf_rules(model, root)
     leaves = np.array(sorted(rules))
     classes = nodes.predicted_class[leaves] if class_index is None else np.full(len(leaves), class_index)
     nulls = [pa.nulls(len(leaves), pa.float64())] * 3
@@ -34,11 +36,13 @@ def extract_rules(model: Model, label: str | None = None, tree_id: Any = None) -
 
 def format_leaf_rules(model: Model, root: int) -> dict[int, str]:
     """Return each leaf's rule by node index. A rule has one predicate per feature, in order of first use."""
-    formatters, rules = create_predicate_formatters(model, strict=False), {}
+    formatters = create_predicate_formatters(model, strict=False)
+    rules = {}
     stack: list[tuple[int, dict[int, Region], dict[int, str]]] = [(root, {}, {})]
     while stack:
         node, regions, predicates = stack.pop()
-        feature, children = model.nodes.feature.item(node), model.nodes.get_children(node)
+        feature = model.nodes.feature.item(node)
+        children = model.nodes.get_children(node)
         if not children:
             rules[node] = " AND ".join(predicates.values()) or "true"
         for child in children:
@@ -50,7 +54,8 @@ def format_leaf_rules(model: Model, root: int) -> dict[int, str]:
 
 def _compute_statistics(nodes: Tree, root: int, leaves: Array, classes: Array) -> list[pa.Array]:
     """Return the probability, unweighted rate and lift of each leaf's class, with NULL for a ratio of 0 to 0."""
-    counts, cells = nodes.class_statistics.get_dense_counts(np.append(leaves, root)), (np.arange(len(leaves)), classes)
+    counts = nodes.class_statistics.get_dense_counts(np.append(leaves, root))
+    cells = np.arange(len(leaves)), classes
     with np.errstate(invalid="ignore", divide="ignore"):
         rates = counts[cells] / nodes.row_count[leaves]
         lifts = rates / (counts[-1, classes] / nodes.row_count[root])

@@ -28,9 +28,13 @@ class ShapleyAttribution:
     """For models without naive Bayes leaves and multiway splits. Thread-safe."""
 
     def __init__(self, predictor: Predictor, sums: LeafSums) -> None:
-        self._predictor, self._model, self._sums = predictor, predictor.model, sums
-        nodes, compiled = self._model.nodes, predictor.compiled_model
-        left_fractions, leaf_probabilities = np.empty(nodes.node_count), np.empty(nodes.node_count)
+        self._predictor = predictor
+        self._model = predictor.model
+        self._sums = sums
+        nodes = self._model.nodes
+        compiled = predictor.compiled_model
+        left_fractions = np.empty(nodes.node_count)
+        leaf_probabilities = np.empty(nodes.node_count)
         input_counts = np.empty(nodes.node_count, np.uint16)
         analyze_paths(compiled.nodes, nodes.parent, nodes.weight, left_fractions, leaf_probabilities, input_counts)
         point_counts = (np.maximum.reduceat(input_counts, nodes.roots).astype(np.int64) + 1) // 2
@@ -50,15 +54,21 @@ class ShapleyAttribution:
 
     def attribute_sums(self, chunk: Chunk, sums: Array, context: ExecutionContext) -> tuple[Array, Array]:
         """See `Attribution`. Rows with the same sum share tiles."""
-        inputs, dense_values, nodes = self._read_inputs(chunk), self._sums.node_values, self._model.nodes
-        baselines, contributions = np.empty(len(chunk)), np.empty((len(chunk), len(inputs)))
+        inputs = self._read_inputs(chunk)
+        dense_values = self._sums.node_values
+        nodes = self._model.nodes
+        baselines = np.empty(len(chunk))
+        contributions = np.empty((len(chunk), len(inputs)))
 
         def explain_rows(rows: Array) -> None:
-            own_sums, node_values = sums.take(rows), dense_values
+            own_sums = sums.take(rows)
+            node_values = dense_values
             if node_values is None:
                 node_values = self._compute_class_probabilities(own_sums["column"].item(0))
-                own_sums["value_width"], own_sums["column"] = 1, 0
-            model, scratch = self._kernel_model, ShapleyScratch.allocate_buffers(self._kernel_model)
+                own_sums["value_width"] = 1
+                own_sums["column"] = 0
+            model = self._kernel_model
+            scratch = ShapleyScratch.allocate_buffers(self._kernel_model)
             total_baselines = np.zeros(len(rows))
             total_contributions = np.zeros((len(rows), len(inputs)))
             for partial_sums in self._iter_partial_sums(own_sums):
@@ -101,7 +111,8 @@ class ShapleyAttribution:
         """Return float64 (node_count,): a column of `Tree.outputs`, without computing the others."""
         nodes = self._model.nodes
         # Merging all other classes into one changes only the uniform term, which is constant in each tree.
-        frequencies, probabilities = nodes.class_frequencies, np.empty((nodes.node_count, 2))
+        frequencies = nodes.class_frequencies
+        probabilities = np.empty((nodes.node_count, 2))
         class_indices = (frequencies.class_indices == class_index).astype(np.uint16)
         fill_all_probabilities(frequencies._replace(class_indices=class_indices), probabilities)
         shifts = nodes.take_outputs(nodes.roots)[:, class_index] - probabilities[nodes.roots, 1]

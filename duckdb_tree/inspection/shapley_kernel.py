@@ -116,7 +116,9 @@ def fill_shapley_values(
     """
     stop = to_int64(0)
     while stop < len(rows):
-        start, leaf_sum, baseline = stop, sums[stop], 0.0
+        start = stop
+        leaf_sum = sums[stop]
+        baseline = 0.0
         while stop < min(start + TILE_SIZE, len(rows)) and _is_same_sum(sums[stop], leaf_sum):
             stop += 1
         tile_rows = rows[start:stop]
@@ -145,7 +147,9 @@ def _is_same_sum(first: Record, second: Record) -> bool:
 
 @jit_inline
 def _reset_input(state: Record, category_masks: Array, values: Array, rows: Array) -> None:
-    state.cover, state.consistent_mask, state.missing_mask = 1.0, -1, 0
+    state.cover = 1.0
+    state.consistent_mask = -1
+    state.missing_mask = 0
     for category in range(len(category_masks)):
         category_masks[category] = 0
     for row in range(len(rows)):
@@ -167,16 +171,23 @@ def _traverse_tree(
     row_count: int,
     scratch: ShapleyScratch,
 ) -> None:
-    frames, point_count, vector_count = scratch.frames, len(points), (row_count + LANE_COUNT - 1) // LANE_COUNT
+    frames = scratch.frames
+    point_count = len(points)
+    vector_count = (row_count + LANE_COUNT - 1) // LANE_COUNT
     for point in range(point_count):
         for vector in range(vector_count):
             store_vector(frames[0].children[point, vector, 0], 1.0)
-    frames[0].side, frames[1].node = 0, root
-    depth, is_descending = 1, TRUE
+    frames[0].side = 0
+    frames[1].node = root
+    depth = 1
+    is_descending = TRUE
     while depth:
-        frame, parent = frames[to_uint64(depth)], frames[to_uint64(depth - 1)]
+        frame = frames[to_uint64(depth)]
+        parent = frames[to_uint64(depth - 1)]
         split = model.nodes[frame.node]
-        state, left, right = scratch.inputs[split.input], split.left_child, split.left_child + np.uint32(1)
+        state = scratch.inputs[split.input]
+        left = split.left_child
+        right = split.left_child + np.uint32(1)
         is_leaf = model.nodes[left].kind == TERMINAL, model.nodes[right].kind == TERMINAL
         if is_descending:
             frame.left_fraction = model.left_fractions[frame.node]
@@ -187,7 +198,8 @@ def _traverse_tree(
                 _pass_probabilities_down(frame, parent, point_count, vector_count)
                 frame.side = is_leaf[0]
         elif frame.side == 0 and not is_leaf[1]:
-            frame.side, is_descending = 1, TRUE
+            frame.side = 1
+            is_descending = TRUE
         if is_descending:
             state.cover = frame.cover * (1 - frame.left_fraction if frame.side else frame.left_fraction)
             state.consistent_mask = frame.consistent_mask & (frame.right_mask if frame.side else ~frame.right_mask)
@@ -196,14 +208,16 @@ def _traverse_tree(
         else:
             leaf_values = get_node_value(leaf_sum, node_values, left), get_node_value(leaf_sum, node_values, right)
             _pass_outputs_up(frame, parent, is_leaf, leaf_values, point_count, vector_count, state.sums)
-            state.cover, state.consistent_mask = frame.cover, frame.consistent_mask
+            state.cover = frame.cover
+            state.consistent_mask = frame.consistent_mask
             depth -= 1
 
 
 @jit_inline
 def _route_rows(split: Record, model: ShapleyModel, scratch: ShapleyScratch, vector_count: int) -> int:
     """Return the mask of the rows that go right. Joining categories' masks is faster than searching for each row's."""
-    state, mask = scratch.inputs[split.input], 0
+    state = scratch.inputs[split.input]
+    mask = 0
     if split.kind == COMPARISON:
         for vector in range(vector_count):
             mask |= compare_greater(load_vector(state.values[vector]), split.threshold) << vector * LANE_COUNT
@@ -226,10 +240,13 @@ def _route_rows(split: Record, model: ShapleyModel, scratch: ShapleyScratch, vec
 def _prepare_split(frame: Record, state: Record, points: Array, vector_count: int) -> None:
     frame.cover, frame.consistent_mask = cover, consistent_mask = state.cover, state.consistent_mask
     for point in range(len(points)):
-        t, weight = points[point, 0], points[point, 1]
+        t = points[point, 0]
+        weight = points[point, 1]
         reciprocal = 1 / (t + (1 - t) * cover)
-        frame.factors[point], frame.derivatives[point] = t * reciprocal, weight * cover * reciprocal * reciprocal
-    left_fraction, right_mask = frame.left_fraction, frame.right_mask
+        frame.factors[point] = t * reciprocal
+        frame.derivatives[point] = weight * cover * reciprocal * reciprocal
+    left_fraction = frame.left_fraction
+    right_mask = frame.right_mask
     for vector in range(vector_count):
         deviations = select_lanes(right_mask >> vector * LANE_COUNT, -left_fraction, 1 - left_fraction)
         store_vector(frame.deviations[vector], select_lanes(consistent_mask >> vector * LANE_COUNT, deviations, 0.0))
@@ -237,7 +254,8 @@ def _prepare_split(frame: Record, state: Record, points: Array, vector_count: in
 
 @jit_inline
 def _pass_probabilities_down(frame: Record, parent: Record, point_count: int, vector_count: int) -> None:
-    left_fraction, side = frame.left_fraction, parent.side
+    left_fraction = frame.left_fraction
+    side = parent.side
     for vector in range(vector_count):
         deviations = load_vector(frame.deviations[vector])
         for point in range(point_count):
@@ -258,11 +276,14 @@ def _pass_outputs_up(
     sums: Array,
 ) -> None:
     """Also add the split's term to the `sums` of its input."""
-    left_fraction, side = frame.left_fraction, parent.side
+    left_fraction = frame.left_fraction
+    side = parent.side
     for vector in range(vector_count):
-        deviations, integral = load_vector(frame.deviations[vector]), broadcast_scalar(0.0)
+        deviations = load_vector(frame.deviations[vector])
+        integral = broadcast_scalar(0.0)
         for point in range(point_count):
-            own, children = parent.children[point, vector, side], frame.children[point, vector]
+            own = parent.children[point, vector, side]
+            children = frame.children[point, vector]
             left = broadcast_scalar(leaf_values[0]) if is_leaf[0] else load_vector(children[0])
             right = broadcast_scalar(leaf_values[1]) if is_leaf[1] else load_vector(children[1])
             difference = subtract_vectors(left, right)
@@ -284,14 +305,18 @@ def analyze_paths(
     """
     for node in range(len(nodes)):
         if parent[node] < 0:
-            probabilities[node], input_counts[node] = 1.0, 0
+            probabilities[node] = 1.0
+            input_counts[node] = 0
         if nodes[node].kind == TERMINAL:
             continue
-        left, ancestor = nodes[node].left_child, parent[node]
+        left = nodes[node].left_child
+        ancestor = parent[node]
         total = weight[left] + weight[left + 1]
         left_fractions[node] = fraction = weight[left] / total if total > 0 else 0.5
-        probability, probabilities[node] = probabilities[node], 0.0
-        probabilities[left], probabilities[left + 1] = probability * fraction, probability * (1 - fraction)
+        probability = probabilities[node]
+        probabilities[node] = 0.0
+        probabilities[left] = probability * fraction
+        probabilities[left + 1] = probability * (1 - fraction)
         while ancestor >= 0 and nodes[ancestor].input != nodes[node].input:
             ancestor = parent[ancestor]
         input_counts[left] = input_counts[left + 1] = input_counts[node] + (ancestor < 0)

@@ -16,14 +16,28 @@ from duckdb_tree.options import Options
 from duckdb_tree.runtime.jit import Array
 
 # Lengths in pixels.
-_MARGIN, _PADDING, _FONT_SIZE, _LINE_HEIGHT = 20, 10, 12, 15
-_CARD_WIDTH, _COLUMN_GAP, _ROW_GAP = 204, 40, 12
-_CONTENT_WIDTH, _COLUMN_WIDTH = _CARD_WIDTH - 2 * _PADDING, _CARD_WIDTH + _COLUMN_GAP
-_BAR_HEIGHT, _MAX_EDGE_WIDTH, _MIN_IMAGE_WIDTH, _COLLAPSED_NOTE_WIDTH, _SWATCH_WIDTH = 8, 30, 560, 104, 15
+_MARGIN = 20
+_PADDING = 10
+_FONT_SIZE = 12
+_LINE_HEIGHT = 15
+_CARD_WIDTH = 204
+_COLUMN_GAP = 40
+_ROW_GAP = 12
+_CONTENT_WIDTH = _CARD_WIDTH - 2 * _PADDING
+_COLUMN_WIDTH = _CARD_WIDTH + _COLUMN_GAP
+_BAR_HEIGHT = 8
+_MAX_EDGE_WIDTH = 30
+_MIN_IMAGE_WIDTH = 560
+_COLLAPSED_NOTE_WIDTH = 104
+_SWATCH_WIDTH = 15
 
-_TEXT_COLOR, _MUTED_COLOR, _BOX_COLOR = "#1c2530", "#566270", "#aab4c0"
-_EDGE_COLOR, _NEUTRAL_COLOR = "#d9dfe6", "#cfd4da"
-_MAX_LABEL_LINES, _MAX_COLOR_COUNT = 4, 18
+_TEXT_COLOR = "#1c2530"
+_MUTED_COLOR = "#566270"
+_BOX_COLOR = "#aab4c0"
+_EDGE_COLOR = "#d9dfe6"
+_NEUTRAL_COLOR = "#cfd4da"
+_MAX_LABEL_LINES = 4
+_MAX_COLOR_COUNT = 18
 
 
 def export_svg(model: Model, tree_id: Any = None, max_depth: Any = None) -> str:
@@ -38,7 +52,9 @@ def render_svg(model: Model, tree_id: Any, max_depth: Any) -> Element:
 
 class _SvgRenderer:
     def __init__(self, model: Model, root: int, max_depth: int | None) -> None:
-        self._model, self._nodes, self._root = model, model.nodes, root
+        self._model = model
+        self._nodes = model.nodes
+        self._root = root
         self._layout = layout = compute_layout(model.nodes, root, max_depth)
         self._label_lines = {root: ["All rows"]} | {
             node: wrap_text(format_branch_label(model, node), _CONTENT_WIDTH / _FONT_SIZE, _MAX_LABEL_LINES)
@@ -54,11 +70,13 @@ class _SvgRenderer:
         self._svg = Element("svg", xmlns="http://www.w3.org/2000/svg", role="img")
         terminals = sorted((position.row, node) for node, position in layout.items() if position.is_terminal)
         row_heights = np.array([self._compute_card_height(node) + _ROW_GAP for _, node in terminals])
-        self._row_centers, self._tree_height = row_heights.cumsum() - row_heights / 2, row_heights.sum()
+        self._row_centers = row_heights.cumsum() - row_heights / 2
+        self._tree_height = row_heights.sum()
         self._tree_top = 0.0
 
     def render_tree(self) -> Element:
-        svg, title = self._svg, formatting.format_title(self._model, self._root)
+        svg = self._svg
+        title = formatting.format_title(self._model, self._root)
         width = 2 * _MARGIN + _CARD_WIDTH + max(position.depth for position in self._layout.values()) * _COLUMN_WIDTH
         width = max(width + _COLLAPSED_NOTE_WIDTH * any(map(self._is_collapsed, self._layout)), _MIN_IMAGE_WIDTH)
         _add_element(svg, "title", escape_unprintable(title))
@@ -95,7 +113,8 @@ class _SvgRenderer:
             [text] = wrap_text(label, (image_width - 2 * _MARGIN - _SWATCH_WIDTH) / _FONT_SIZE)
             entry_width = _SWATCH_WIDTH + estimate_text_width(text) * _FONT_SIZE
             if x + entry_width > image_width - _MARGIN:
-                x, y = _MARGIN, y + _LINE_HEIGHT + 4
+                x = _MARGIN
+                y = y + _LINE_HEIGHT + 4
             _draw_class_label(self._svg, text, color, x, y)
             x += entry_width + 16
         return y
@@ -104,15 +123,20 @@ class _SvgRenderer:
         left, center = self._compute_anchor(node)
         children = [child for child in self._nodes.get_children(node) if child in self._layout]
         widths = [max(_MAX_EDGE_WIDTH * self._compute_row_fraction(child), 1.5) for child in children]
-        start_x, control_x, top = left + _CARD_WIDTH, left + _CARD_WIDTH + _COLUMN_GAP / 2, center - sum(widths) / 2
+        start_x = left + _CARD_WIDTH
+        control_x = left + _CARD_WIDTH + _COLUMN_GAP / 2
+        top = center - sum(widths) / 2
         for child, width in zip(children, widths, strict=True):
-            (end_x, end_y), start_y = self._compute_anchor(child), top + width / 2
+            end_x, end_y = self._compute_anchor(child)
+            start_y = top + width / 2
             curve = f"M{start_x} {start_y:.1f}C{control_x} {start_y:.1f} {control_x} {end_y:.1f} {end_x} {end_y:.1f}"
             _add_element(self._svg, "path", d=curve, fill="none", stroke=_EDGE_COLOR, stroke_width=width)
             top += width
 
     def _draw_card(self, node: int) -> None:
-        nodes, (left, center), height = self._nodes, self._compute_anchor(node), self._compute_card_height(node)
+        nodes = self._nodes
+        left, center = self._compute_anchor(node)
+        height = self._compute_card_height(node)
         card = _add_element(self._svg, "g", transform=f"translate({left} {center - height / 2:.1f})")
         _add_element(card, "title", escape_unprintable(self._model.conditions[node].as_py() or "All rows"))
         box: dict[str, Any] = {"width": _CARD_WIDTH, "height": height, "rx": 6, "fill": "white", "stroke": _BOX_COLOR}
@@ -143,7 +167,8 @@ class _SvgRenderer:
     def _draw_value_bar(self, card: Element, node: int, y: float) -> None:
         values = self._nodes.value
         if not self._nodes.class_count:
-            min_mean, max_mean = values[self._nodes_by_mean[0]], values[self._nodes_by_mean[-1]]
+            min_mean = values[self._nodes_by_mean[0]]
+            max_mean = values[self._nodes_by_mean[-1]]
             fraction = max((values[node] - min_mean) / (max_mean - min_mean), 0.01) if max_mean > min_mean else 1
             segments = [(fraction, _get_palette_color(0))]
         else:
@@ -193,7 +218,8 @@ def _assign_class_colors(frequencies: Array) -> dict[int, str]:
 
 def _get_palette_color(index: int) -> str:
     """Blue and orange come first, since color-blind viewers can distinguish them. Hues repeat lighter, then darker."""
-    hues, lightnesses = (0.58, 0.08, 0.42, 0.93, 0.74, 0.15), (0.46, 0.74, 0.26)
+    hues = 0.58, 0.08, 0.42, 0.93, 0.74, 0.15
+    lightnesses = 0.46, 0.74, 0.26
     channels = colorsys.hls_to_rgb(hues[index % len(hues)], lightnesses[index // len(hues)], 0.7)
     return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)
 

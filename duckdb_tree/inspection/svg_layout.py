@@ -6,7 +6,8 @@ from duckdb_tree.errors import Argument, TreeError
 from duckdb_tree.model.tree import Tree
 
 _MAX_NODE_COUNT = 2_000
-_DEFAULT_MAX_DEPTH, _DEFAULT_MAX_TERMINAL_COUNT = 5, 16
+_DEFAULT_MAX_DEPTH = 5
+_DEFAULT_MAX_TERMINAL_COUNT = 16
 
 
 class GridPosition(NamedTuple):
@@ -35,7 +36,8 @@ def compute_layout(nodes: Tree, root: int, max_depth: int | None) -> dict[int, G
 
 
 def _select_levels(nodes: Tree, root: int, max_depth: int | None) -> list[list[int]]:
-    levels, terminal_count = [[root]], 1
+    levels = [[root]]
+    terminal_count = 1
     while len(levels) <= (_DEFAULT_MAX_DEPTH if max_depth is None else max_depth):
         child_ranges = [children for node in levels[-1] if (children := nodes.get_children(node))]
         terminal_count += sum(len(children) - 1 for children in child_ranges)

@@ -15,7 +15,8 @@ _MAX_CONDITION_LENGTH = 160
 
 
 def export_text(model: Model, tree_id: Any = None) -> str:
-    root, naive_bayes_notes = find_requested_root(model, tree_id), formatting.format_naive_bayes_notes(model)
+    root = find_requested_root(model, tree_id)
+    naive_bayes_notes = formatting.format_naive_bayes_notes(model)
     preorder = list(model.nodes.iter_preorder(root))
     lines = [formatting.format_title(model, root), *_format_skipped_data(model.training_info)]
     if model.boosting:
@@ -23,7 +24,8 @@ def export_text(model: Model, tree_id: Any = None) -> str:
     frequencies = _compute_predicted_frequencies(model.nodes.slice_nodes(root, root + len(preorder))).tolist()
     prefixes = {root: ("", "")}  # the prefix of a node's own line, and that of its descendants' lines
     for node, condition in zip(preorder, model.conditions.take(preorder).to_pylist(), strict=True):
-        (prefix, indent), children = prefixes.pop(node), model.nodes.get_children(node)
+        prefix, indent = prefixes.pop(node)
+        children = model.nodes.get_children(node)
         condition = "all rows" if node == root else _truncate_condition(condition or "")
         prediction = _format_prediction(model, node, root, frequencies[node - root])
         if node in naive_bayes_notes:
@@ -56,7 +58,8 @@ def _format_prediction(model: Model, node: int, root: int, frequency: float) -> 
 
 
 def _format_skipped_data(training_info: dict[str, Any]) -> list[str]:
-    row_count, reason_by_column = training_info["rows_skipped"], training_info["skipped_columns"]
+    row_count = training_info["rows_skipped"]
+    reason_by_column = training_info["skipped_columns"]
     reason = "a missing target" + ", or a missing or zero weight" * bool(training_info["options"].get("weight"))
     lines = [f"Skipped {format_count(row_count, 'row')} with {reason}"] if row_count else []
     return lines + [f"Skipped column {name}: {reason}" for name, reason in reason_by_column.items()]

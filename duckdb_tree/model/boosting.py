@@ -33,8 +33,12 @@ def create_boosted_tree(
     `value`, `weight` and `row_count` are (node_count,), and are read only at leaves. An internal node gets the weighted
     mean and variance of its leaves' values. `tree_classes` is (tree_count,): the class that each tree adds to.
     """
-    parent, depth, node_count = splits["parent"], splits["depth"], len(value)
-    value, weight, impurity = value.astype(np.float64), weight.astype(np.float64), np.zeros(node_count)
+    parent = splits["parent"]
+    depth = splits["depth"]
+    node_count = len(value)
+    value = value.astype(np.float64)
+    weight = weight.astype(np.float64)
+    impurity = np.zeros(node_count)
     row_count = np.zeros(node_count, np.int64) if row_count is None else row_count.astype(np.int64)
     for level in range(depth.max(), 0, -1):
         left, right = (depth == level).nonzero()[0].reshape(-1, 2).T

@@ -43,7 +43,8 @@ class ClassStatistics:
 
     def __getitem__(self, nodes: Any) -> ClassStatistics:
         """Select nodes by a slice, which gives a view, or by indices."""
-        starts, stops = self.offsets[:-1][nodes], self.offsets[1:][nodes]
+        starts = self.offsets[:-1][nodes]
+        stops = self.offsets[1:][nodes]
         is_view = isinstance(nodes, slice) and len(starts)
         entries: Any = slice(starts[0], stops[-1]) if is_view else concatenate_ranges(starts, stops - starts)
         arrays = (array[entries] for array in (self.class_indices, self.counts, self.weights))
@@ -81,7 +82,9 @@ class ClassStatistics:
 
     def to_maps(self, labels: pa.StringArray, include_zeros: bool) -> tuple[pa.MapArray, pa.MapArray]:
         """Return the counts and the weights as maps from label to value."""
-        offsets, class_indices, values = self.offsets, self.class_indices, (self.counts, self.weights)
+        offsets = self.offsets
+        class_indices = self.class_indices
+        values = self.counts, self.weights
         if include_zeros:
             offsets = np.arange(len(offsets), dtype=np.int32) * self.class_count
             class_indices = np.tile(np.arange(self.class_count), len(offsets) - 1)

@@ -35,12 +35,14 @@ def format_conditions(
 
     Large trees repeat their conditions very often, so each distinct one is formatted once.
     """
-    parent, is_child = nodes.parent, nodes.parent >= 0
+    parent = nodes.parent
+    is_child = nodes.parent >= 0
     keys = np.zeros(nodes.node_count, _CONDITION_DTYPE)
     for name in ("feature", "split_kind", "saw_missing"):
         keys[name] = getattr(nodes, name)[parent]
     keys["takes_missing"], keys["operand"] = nodes.takes_missing, nodes.threshold[parent].view(np.int64)
-    keys["is_negated"], category_lists = nodes.is_last_child, []
+    keys["is_negated"] = nodes.is_last_child
+    category_lists = []
     if len(children := (is_child & (keys["split_kind"] == CATEGORICAL)).nonzero()[0]):
         is_negated = ~to_numpy(nodes.categories.is_valid())[children]
         distinct_lists = _view_as_binary(nodes.take_category_lists(children, is_negated)).dictionary_encode()
@@ -54,7 +56,8 @@ def format_conditions(
     buffers = [pa.array(is_child).buffers()[1], pa.py_buffer(keys.view(np.uint8))]
     encoded = pa.Array.from_buffers(pa.binary(keys.itemsize), len(keys), buffers).dictionary_encode()
     distinct_keys = np.frombuffer(encoded.dictionary.buffers()[1] or b"", _CONDITION_DTYPE, len(encoded.dictionary))
-    texts, thresholds = [], distinct_keys["operand"].view(np.float64).tolist()
+    texts = []
+    thresholds = distinct_keys["operand"].view(np.float64).tolist()
     for (operand, feature, split_kind, *flags), threshold in zip(distinct_keys.tolist(), thresholds, strict=True):
         if split_kind == THRESHOLD:
             texts.append(formatters[feature].format_threshold(threshold, *flags))
@@ -75,10 +78,12 @@ class _ConditionFormatter:
     """Formats conditions on one column. They mention NULL and NaN only where training rows had them."""
 
     def __init__(self, column: Column, categories: Sequence[str], has_nan: bool) -> None:
-        name, self._expression = quote_identifier(column.name), format_column_expression(column)
+        name = quote_identifier(column.name)
+        self._expression = format_column_expression(column)
         self._is_missing = f"{name} IS NULL" + f" OR isnan({name})" * has_nan
         self._and_not_nan = f" AND NOT isnan({name})" * has_nan
-        self._column, self._categories = column, categories
+        self._column = column
+        self._categories = categories
         self._literals: dict[float, str] = {}  # by threshold, or by category index
 
     def format_missing_test(self, is_missing: bool) -> str:

@@ -31,7 +31,8 @@ class FeatureSummary(NamedTuple):
         """Return the summary of `column` in the value of SUMMARY_KEY, which may have been edited."""
         try:
             entry = entries[column.name]
-            keys, counts = list(entry[_get_keys_name(column)]), [*entry["counts"], entry["missing"]]
+            keys = list(entry[_get_keys_name(column)])
+            counts = [*entry["counts"], entry["missing"]]
             is_valid = all(isinstance(count, int) and count >= 0 for count in counts) and 0 < sum(counts) < _MAX_COUNT
             if column.is_categorical:
                 is_valid &= all(isinstance(key, str) for key in keys) and len(set(keys)) == len(keys)

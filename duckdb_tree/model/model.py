@@ -135,7 +135,8 @@ class Model:
     @functools.cached_property
     def numeric_labels(self) -> tuple[Array, Array]:
         """The labels as int64 and as float64, each (class_count,), with 0 where a label has no such value."""
-        integers, doubles = np.zeros(len(self.classes), np.int64), np.zeros(len(self.classes))
+        integers = np.zeros(len(self.classes), np.int64)
+        doubles = np.zeros(len(self.classes))
         for class_index, label in enumerate(self.classes):
             with contextlib.suppress(ValueError, OverflowError):
                 doubles[class_index] = float(label)

@@ -29,8 +29,10 @@ class Region(NamedTuple):
     def intersect_branch(self, model: Model, node: int) -> Region:
         """Return the intersection with the values that the parent's split sends to `node`."""
         lower_bound, upper_bound, included, excluded, has_values, has_missing = self
-        nodes, parent = model.nodes, model.nodes.parent.item(node)
-        is_last_child, split_kind = nodes.is_last_child.item(node), nodes.split_kind.item(parent)
+        nodes = model.nodes
+        parent = model.nodes.parent.item(node)
+        is_last_child = nodes.is_last_child.item(node)
+        split_kind = nodes.split_kind.item(parent)
         if split_kind == THRESHOLD:
             threshold = nodes.threshold.item(parent)
             if is_last_child:
@@ -44,7 +46,8 @@ class Region(NamedTuple):
             elif is_last_child:
                 excluded += _filter_categories(categories, excluded, invert=True)
             else:
-                included, excluded = _filter_categories(categories, excluded, invert=True), ()
+                included = _filter_categories(categories, excluded, invert=True)
+                excluded = ()
             has_values &= included != ()
         else:
             has_values &= not is_last_child
@@ -69,7 +72,9 @@ class PredicateFormatter:
     def __init__(
         self, column: Column, strict: bool, is_imported: bool, missing_range: tuple[float, float] | None
     ) -> None:
-        self._column, self._strict, type_category = column, strict, column.type_category
+        self._column = column
+        self._strict = strict
+        type_category = column.type_category
         self._is_imported = is_imported
         self._may_be_nan = type_category is TypeCategory.NUMBER and (strict or column.decimal_places is None)
         self._compares_as_text = column.is_categorical and (
@@ -87,7 +92,8 @@ class PredicateFormatter:
 
     def format_region(self, region: Region) -> str:
         """Return a predicate that is false or NULL outside `region`, and needs no parentheses as an operand of AND."""
-        is_null, is_nan = f"{self._name} IS NULL", self._format_nan_test()
+        is_null = f"{self._name} IS NULL"
+        is_nan = self._format_nan_test()
         tests = self._format_value_tests(region) if region.has_values else []
         # SQL sorts NaN above every number.
         nan_passes_tests = region.has_values and region.upper_bound is None and region.included is None
@@ -118,7 +124,8 @@ class PredicateFormatter:
         return tests
 
     def _format_bound(self, threshold: float) -> str:
-        column, sql_type = self._column, self._column.sql_type
+        column = self._column
+        sql_type = self._column.sql_type
         if column.type_category is not TypeCategory.NUMBER:
             return self._format_temporal_bound(_find_max_integer(threshold) if self._strict else threshold)
         if self._is_imported:
@@ -139,7 +146,8 @@ class PredicateFormatter:
         return literals.quote_identifier(self._column.name)
 
     def _format_expression(self) -> str:
-        column, expression = self._column, format_column_expression(self._column)
+        column = self._column
+        expression = format_column_expression(self._column)
         if self._compares_as_text:
             return expression + "::VARCHAR" + " COLLATE C" * (column.sql_type == "VARCHAR")
         is_float_category = self._strict and column.is_categorical and column.sql_type in ("FLOAT", "DOUBLE")
@@ -160,7 +168,8 @@ class PredicateFormatter:
         return literals.format_threshold_literal(self._column, microseconds)
 
     def _format_category(self, category: str) -> str:
-        column, is_time = self._column, self._column.type_category is TypeCategory.TIME
+        column = self._column
+        is_time = self._column.type_category is TypeCategory.TIME
         if self._strict and column.sql_type == "FLOAT":
             return f"{literals.format_text_literal(category)}::DOUBLE"
         if self._strict and not (self._compares_as_text or column.is_integer or is_time):

@@ -66,7 +66,8 @@ def fill_node_probabilities(tree: ClassFrequencies, nodes: Array, out: Array) ->
 @jit_internal
 def fill_path_probabilities(tree: ClassFrequencies, node: int, out: Array) -> None:
     """Fill float64 (class_count,) with one node's probabilities, from the frequencies on its path."""
-    path, depth = view_array(np.int64, allocate_stack(_PATH_BYTES), MAX_DEPTH + 1), 0
+    path = view_array(np.int64, allocate_stack(_PATH_BYTES), MAX_DEPTH + 1)
+    depth = 0
     path[0] = node
     while tree.parent[path[depth]] >= 0:
         path[depth + 1] = tree.parent[path[depth]]

@@ -91,7 +91,8 @@ class Tree:
     @functools.cached_property
     def missing_child(self) -> Array:
         """int32 (node_count,): the child that receives missing values; 0 at a leaf."""
-        missing_child, children = np.zeros(self.node_count, np.int32), self.takes_missing.nonzero()[0]
+        missing_child = np.zeros(self.node_count, np.int32)
+        children = self.takes_missing.nonzero()[0]
         missing_child[self.parent[children]] = children
         return missing_child
 

@@ -24,9 +24,15 @@ _MAX_SPLITS_PER_TREE = 2**bitmap_traversal.MAX_EXIT_BITS - 1
 _MAX_BYTES = 32 << 20  # of a thread's bitmaps, and of the category words
 
 # Approximate CPU cycles. Without bitmaps, for a row at a split; and with them, for a row and then for a tile.
-_STEP_COST, _CATEGORICAL_STEP_COST = 3, 10
-_SEARCH_STEP_COST, _INPUT_COST, _GROUP_COST = 2, 8, 2
-_SPLIT_COST, _THRESHOLD_COST, _SET_COST, _TREE_COST = 8, 4, 16, 300
+_STEP_COST = 3
+_CATEGORICAL_STEP_COST = 10
+_SEARCH_STEP_COST = 2
+_INPUT_COST = 8
+_GROUP_COST = 2
+_SPLIT_COST = 8
+_THRESHOLD_COST = 4
+_SET_COST = 16
+_TREE_COST = 300
 
 
 class _PlannedTrees(NamedTuple):
@@ -39,12 +45,16 @@ class _PlannedTrees(NamedTuple):
 
 def plan_bitmap_traversal(model: CompiledModel, weights: Array) -> BitmapPlan | None:
     """Return None unless bitmaps are faster. `weights` is `Tree.weight`."""
-    nodes, roots, category_counts = model.nodes, model.roots.astype(np.int64), model.dictionary.category_counts
+    nodes = model.nodes
+    roots = model.roots.astype(np.int64)
+    category_counts = model.dictionary.category_counts
     if len(roots) == 1:  # no other tree shares the cost of its conditions
         return None
     trees, splits, exit_nodes, exit_depths, split_nodes = _plan_trees(nodes, roots)
-    planned_nodes, input_count = nodes.take(split_nodes), len(category_counts)
-    split_inputs, is_comparison = planned_nodes["input"].astype(np.int64), planned_nodes["kind"] == COMPARISON
+    planned_nodes = nodes.take(split_nodes)
+    input_count = len(category_counts)
+    split_inputs = planned_nodes["input"].astype(np.int64)
+    is_comparison = planned_nodes["kind"] == COMPARISON
     inputs = np.zeros(input_count, INPUT_DTYPE)
 
     # Infinity ends each input's thresholds, so that every value has a rank.
@@ -89,8 +99,11 @@ def plan_bitmap_traversal(model: CompiledModel, weights: Array) -> BitmapPlan | 
 
 def _plan_trees(nodes: Array, roots: Array) -> _PlannedTrees:
     """Take as many of each tree's top levels as have at most _MAX_SPLITS_PER_TREE splits in all."""
-    trees, levels = np.zeros(len(roots), TREE_DTYPE), list[tuple[Array, Array, Array]]()
-    level, tree_indices, exit_depths = roots, np.arange(len(roots)), np.full(len(roots), ALL_LEVELS)
+    trees = np.zeros(len(roots), TREE_DTYPE)
+    levels = list[tuple[Array, Array, Array]]()
+    level = roots
+    tree_indices = np.arange(len(roots))
+    exit_depths = np.full(len(roots), ALL_LEVELS)
     while len(level):
         is_internal = nodes["kind"][level] != TERMINAL
         split_counts = np.bincount(tree_indices[is_internal], minlength=len(roots))
@@ -108,22 +121,27 @@ def _plan_trees(nodes: Array, roots: Array) -> _PlannedTrees:
         counts[is_split] = exit_counts[-1][::2] + exit_counts[-1][1::2]
         exit_counts.append(counts)
     exit_nodes = np.empty(trees["split_count"].sum() + len(roots), np.uint32)
-    first_exits, tree_offsets, parts = np.zeros(len(roots), np.int64), _compute_starts(trees["split_count"] + 1), []
+    first_exits = np.zeros(len(roots), np.int64)
+    tree_offsets = _compute_starts(trees["split_count"] + 1)
+    parts = []
     for level, tree_indices, is_split in levels:
         exit_nodes[(tree_offsets[tree_indices] + first_exits)[~is_split]] = level[~is_split]
-        starts, counts = first_exits[is_split], exit_counts.pop()[is_split]
+        starts = first_exits[is_split]
+        counts = exit_counts.pop()[is_split]
         right_exits = starts + exit_counts[-1][::2]
         parts.append((tree_indices[is_split], level[is_split], starts, right_exits, starts + counts))
         first_exits = np.stack([starts, right_exits], axis=1).ravel()
     tree_indices, split_nodes, *exit_ranges = map(np.concatenate, zip(*parts, strict=True))
-    order, splits = tree_indices.argsort(kind="stable"), np.zeros(len(split_nodes), SPLIT_DTYPE)
+    order = tree_indices.argsort(kind="stable")
+    splits = np.zeros(len(split_nodes), SPLIT_DTYPE)
     splits["first_exit"], splits["right_exit"], splits["stop_exit"] = (exits[order] for exits in exit_ranges)
     return _PlannedTrees(trees, splits, exit_nodes, exit_depths, split_nodes[order])
 
 
 def _estimate_min_row_count(inputs: Array, trees: Array, step_count: float) -> int:
     """Return the rows of a tile whose savings pay for its fixed cost. A row passes `step_count` planned splits."""
-    threshold_counts, group_count = inputs["threshold_count"], inputs["group_count"].sum()
+    threshold_counts = inputs["threshold_count"]
+    group_count = inputs["group_count"].sum()
     row_cost = (_INPUT_COST + _SEARCH_STEP_COST * np.log2(threshold_counts)).sum() + _GROUP_COST * group_count
     tile_cost = _SPLIT_COST * trees["split_count"].sum() + _TREE_COST * (len(trees) + len(inputs))
     tile_cost += _THRESHOLD_COST * threshold_counts.sum() + _SET_COST * SETS_PER_GROUP * group_count
@@ -137,12 +155,14 @@ def _compile_category_words(inputs: Array, sets: Array, set_offsets: Array, left
     words = np.full(word_counts.sum(), ~np.uint64(0))
     words[_compute_starts(word_counts)] = 0  # a missing value goes right only by a split's `missing_bitmap`
 
-    operands, is_sorted = sets["threshold"].view(np.int64), sets["kind"] == SORTED_SET
+    operands = sets["threshold"].view(np.int64)
+    is_sorted = sets["kind"] == SORTED_SET
     mask_sets, mask_ids = ((operands * ~is_sorted)[:, None] >> np.arange(64) & 1).nonzero()
     lengths = (operands & 0xFFFFFFFF) * is_sorted
     ids = np.append(mask_ids, left_categories[concatenate_ranges(operands >> 32, lengths)])
     set_indices = np.append(mask_sets, np.arange(len(sets)).repeat(lengths))[is_known := np.isfinite(ids)]
-    layouts, (groups, bits) = inputs[sets["input"]], np.divmod(set_offsets, SETS_PER_GROUP)
+    layouts = inputs[sets["input"]]
+    groups, bits = np.divmod(set_offsets, SETS_PER_GROUP)
     first_words = layouts["first_word"] + groups * layouts["words_per_group"] + CATEGORY_OFFSET
     masks = ~(np.uint64(1) << bits.astype(np.uint64))
     np.bitwise_and.at(words, first_words[set_indices] + ids[is_known].astype(np.int64), masks[set_indices])

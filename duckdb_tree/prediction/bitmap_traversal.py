@@ -33,7 +33,8 @@ MAX_EXIT_BITS = 10
 SETS_PER_GROUP = 64  # a word has a category's bit for each set of a group
 CATEGORY_OFFSET = 2  # in a group's words, those of a missing and of an unseen value precede the categories'
 # The bitmaps of the scratch start with an empty one, then those of each input's missing values, then those of the sets.
-EMPTY_BITMAP, FIRST_MISSING_BITMAP = 0, 1
+EMPTY_BITMAP = 0
+FIRST_MISSING_BITMAP = 1
 
 INPUT_DTYPE = np.dtype(
     [(name, np.int64) for name in ("first_threshold", "threshold_count", "first_rank_bitmap")]
@@ -79,7 +80,8 @@ def bind_bitmap_kernel(plan: BitmapPlan, inputs: Array, row_nodes: Array) -> Bit
     global _function
     bitmaps, boundaries, planes = map(allocate_bitmaps, (plan.bitmap_count, 2**MAX_EXIT_BITS + 1, MAX_EXIT_BITS))
     bitmap_by_condition = np.empty(plan.first_threshold_condition + len(plan.thresholds), np.uint32)
-    ranks, exits = np.empty(BITMAP_BITS, np.uint32), np.empty(BITMAP_BITS, np.uint16)
+    ranks = np.empty(BITMAP_BITS, np.uint32)
+    exits = np.empty(BITMAP_BITS, np.uint16)
     arguments = plan, _Scratch(inputs, row_nodes, bitmaps, bitmap_by_condition, boundaries, planes, ranks, exits)
     _function = _function or _compile_function(register_type_name(arguments))  # inferring the type takes 0.5 ms
     return BitmapKernel(plan.min_row_count, _function.address, pack_arguments(arguments), plan.exit_depths)
@@ -113,7 +115,8 @@ def _evaluate_conditions(plan: BitmapPlan, scratch: _Scratch, row_count: int) ->
 @jit_inline
 def _evaluate_thresholds(plan: BitmapPlan, scratch: _Scratch, layout: Record, values: Array) -> None:
     """Thresholds with no value between them share a bitmap, so an input needs at most one for each row."""
-    ranks, bitmaps = scratch.ranks, scratch.bitmaps
+    ranks = scratch.ranks
+    bitmaps = scratch.bitmaps
     for word in range((len(values) + 63) >> 6):
         rank_64_values(plan.thresholds[layout.first_threshold :], layout.threshold_count, values, word, ranks)
 
@@ -157,12 +160,15 @@ def _evaluate_sets(plan: BitmapPlan, scratch: _Scratch, layout: Record, values: 
 @jit_inline
 def _transpose_bits(bitmaps: Array) -> None:
     """Transpose the 64 × 64 bits that each word has in the first 64 bitmaps, by swapping ever smaller blocks."""
-    size, low_bits = 32, 0xFFFFFFFF
+    size = 32
+    low_bits = 0xFFFFFFFF
     while size:
-        mask, shift = repeat_word(low_bits), repeat_word(size)
+        mask = repeat_word(low_bits)
+        shift = repeat_word(size)
         for pair in range(32):
             index = pair + (pair & -size)
-            first, second = load_bitmap(bitmaps, index), load_bitmap(bitmaps, index + size)
+            first = load_bitmap(bitmaps, index)
+            second = load_bitmap(bitmaps, index + size)
             difference = and_bitmaps(xor_bitmaps(shift_words_right(first, shift), second), mask)
             store_bitmap(bitmaps, index, xor_bitmaps(first, shift_words_left(difference, shift)))
             store_bitmap(bitmaps, index + size, xor_bitmaps(second, difference))
@@ -173,8 +179,12 @@ def _transpose_bits(bitmaps: Array) -> None:
 @jit_inline
 def _find_exit_nodes(plan: BitmapPlan, scratch: _Scratch, tree_index: int, row_nodes: Array) -> None:
     """Fill `row_nodes` with each row's exit from one tree, after `_evaluate_conditions`."""
-    tree, boundaries, bitmaps = plan.trees[tree_index], scratch.boundaries, scratch.bitmaps
-    first_split, exit_count, exit_bits = tree.first_split, tree.split_count + 1, tree.exit_bits
+    tree = plan.trees[tree_index]
+    boundaries = scratch.boundaries
+    bitmaps = scratch.bitmaps
+    first_split = tree.first_split
+    exit_count = tree.split_count + 1
+    exit_bits = tree.exit_bits
     store_bitmap(boundaries, 0, repeat_word(-1))
     store_bitmap(boundaries, exit_count, repeat_word(0))
     for index in range(exit_count - 1):

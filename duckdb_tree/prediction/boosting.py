@@ -68,7 +68,8 @@ def apply_inverse_link(link: int, bounds: tuple[float, float], sums: Array) -> N
             if len(scores) == 2:  # a rate has one output
                 scores[0] = 1 / (1 + np.exp(log_odds))
         elif link == _SOFTMAX:
-            max_score, total = -np.inf, 0.0
+            max_score = -np.inf
+            total = 0.0
             for score in scores:
                 max_score = max(max_score, score)
             for output in range(len(scores)):

@@ -27,19 +27,22 @@ type CategoryEncoder = Callable[[pa.Array, Array], Array]
 
 def compile_model(model: Model, input_types: list[pa.DataType]) -> CompiledModel:
     """`input_types` are the rows' types for `model.used_features`."""
-    tree, dictionary = model.nodes, CategoryDictionary(len(input_types))
+    tree = model.nodes
+    dictionary = CategoryDictionary(len(input_types))
 
     def encode_categories(texts: pa.Array, inputs: Array) -> Array:
         ids = np.full(len(texts), np.inf)
         for index in np.bincount(inputs).nonzero()[0].tolist():
             if not pa.types.is_null(input_types[index]):
-                is_selected, feature = inputs == index, model.features[model.used_features[index]]
+                is_selected = inputs == index
+                feature = model.features[model.used_features[index]]
                 encoded = texts.filter(is_selected).dictionary_encode()
                 values = parse_values(encoded.dictionary, feature, input_types[index])
                 ids[is_selected] = dictionary.encode_array(index, values)[encoded.indices.to_numpy()]
         return np.where(np.isnan(ids), np.inf, ids)
 
-    is_internal, nodes = tree.split_kind != LEAF, np.zeros(tree.node_count, PREDICTOR_NODE_DTYPE)
+    is_internal = tree.split_kind != LEAF
+    nodes = np.zeros(tree.node_count, PREDICTOR_NODE_DTYPE)
     nodes["kind"], nodes["input"] = is_internal * traversal.COMPARISON, model.used_features.searchsorted(tree.feature)
     nodes["left_child"] = np.where(is_internal, tree.first_child, np.arange(tree.node_count))
     nodes["missing_right"] = is_internal & ~tree.takes_missing[tree.first_child]
@@ -80,7 +83,8 @@ def _convert_float_thresholds(
 ) -> None:
     """Adapt the thresholds of each numerical input that is FLOAT either in training or in the rows."""
     for index, input_type in enumerate(input_types):
-        feature, is_float = model.features[model.used_features[index]], pa.types.is_float32(input_type)
+        feature = model.features[model.used_features[index]]
+        is_float = pa.types.is_float32(input_type)
         if not feature.is_categorical and is_float != (feature.sql_type == "FLOAT"):
             is_selected = (nodes["kind"] == traversal.COMPARISON) & (nodes["input"] == index)
             nodes["threshold"][is_selected] = convert_thresholds(nodes["threshold"][is_selected], is_float)
@@ -91,8 +95,11 @@ def _convert_float_thresholds(
 
 def _choose_branchless_depths(tree: Tree, nodes: Array) -> Array:
     """Count each tree's top levels that have only comparisons and bitmasks, and that enough training rows pass."""
-    tree_count, min_weights = len(tree.roots), _MIN_BRANCHLESS_FRACTION * tree.weight[tree.roots]
-    depths, level, tree_index = np.zeros(tree_count, np.int64), tree.roots, np.arange(tree_count)
+    tree_count = len(tree.roots)
+    min_weights = _MIN_BRANCHLESS_FRACTION * tree.weight[tree.roots]
+    depths = np.zeros(tree_count, np.int64)
+    level = tree.roots
+    tree_index = np.arange(tree_count)
     while len(level):
         kinds = nodes["kind"][level]
         is_internal = kinds != traversal.TERMINAL
@@ -100,7 +107,8 @@ def _choose_branchless_depths(tree: Tree, nodes: Array) -> Array:
         is_branchless[tree_index[kinds > BITMASK]] = False
         depths += is_branchless
         continues = is_branchless[tree_index] & is_internal
-        level, tree_index = (tree.first_child[level[continues], None] + [0, 1]).ravel(), tree_index[continues].repeat(2)
+        level = (tree.first_child[level[continues], None] + [0, 1]).ravel()
+        tree_index = tree_index[continues].repeat(2)
     return depths
 
 
@@ -131,7 +139,8 @@ def _compile_binary_categorical_splits(model: Model, nodes: Array, encode: Categ
 
 def _compile_multiway_splits(model: Model, nodes: Array, encode: CategoryEncoder) -> MultiwaySplits:
     """Also complete those splits in `nodes`."""
-    tree, parents = model.nodes, (model.nodes.child_count > 2).nonzero()[0]
+    tree = model.nodes
+    parents = (model.nodes.child_count > 2).nonzero()[0]
     listed_children = concatenate_ranges(tree.first_child[parents], tree.child_count[parents] - 1)
     keys, child_indices = _encode_branches(model, listed_children, nodes, encode)
     children = listed_children[child_indices]
@@ -147,20 +156,26 @@ def _compile_multiway_splits(model: Model, nodes: Array, encode: CategoryEncoder
 
 
 def _compile_likelihood_tables(model: Model, leaves: NaiveBayesLeaves, encode: CategoryEncoder) -> LikelihoodTables:
-    entry_counts, is_categorical = leaves.entry_counts, leaves.is_categorical(model.features)
-    tables, starts = np.zeros(len(entry_counts), TABLE_DTYPE), entry_counts.cumsum() - entry_counts
-    tables["first_entry"], tables["entry_count"], tables["is_categorical"] = starts, entry_counts, is_categorical
+    entry_counts = leaves.entry_counts
+    is_categorical = leaves.is_categorical(model.features)
+    tables = np.zeros(len(entry_counts), TABLE_DTYPE)
+    starts = entry_counts.cumsum() - entry_counts
+    tables["first_entry"] = starts
+    tables["entry_count"] = entry_counts
+    tables["is_categorical"] = is_categorical
     tables["input"] = model.used_features.searchsorted(leaves.feature)
 
     table_indices = np.arange(len(tables)).repeat(entry_counts)
-    keys, is_category = np.full(len(table_indices), np.inf), is_categorical[table_indices]
+    keys = np.full(len(table_indices), np.inf)
+    is_category = is_categorical[table_indices]
     keys[is_category] = encode(leaves.categories, tables["input"][table_indices[is_category]])
     keys[concatenate_ranges(starts[~is_categorical], entry_counts[~is_categorical] - 1)] = leaves.thresholds
     order = np.lexsort((keys, table_indices))
 
     leaf_index_by_node = np.full(model.nodes.node_count, -1)
     leaf_index_by_node[leaves.nodes] = np.arange(len(leaves.nodes))
-    table_offsets, log_likelihoods = np.concatenate([[0], leaves.table_counts.cumsum()]), leaves.log_likelihoods[order]
+    table_offsets = np.concatenate([[0], leaves.table_counts.cumsum()])
+    log_likelihoods = leaves.log_likelihoods[order]
     return LikelihoodTables(
         leaf_index_by_node,
         table_offsets,

@@ -30,7 +30,9 @@ class GroupRouter:
         is_implied = len(model.keys) == 1 and find_column_indices([column.name], fields)[0] is None
         self.fields = [*fields, Field(column.name, pa.null())] if is_implied else fields
         self._binding = ColumnBinding([column], self.fields, "the row", model.session_time_zone)
-        texts, dictionary, field = model.categories[-1], CategoryDictionary(1), self._binding.fields[0]
+        texts = model.categories[-1]
+        dictionary = CategoryDictionary(1)
+        field = self._binding.fields[0]
         groups = np.full(2 + len(texts), NO_GROUP)
         groups[0] = 0 if is_implied else len(texts) if model.keys[-1] is None else NO_GROUP
         if texts and not field.is_null_type:

@@ -57,7 +57,8 @@ class GroupedPredictor(Predictor):
         splits = replace(model.nodes, class_statistics=ClassStatistics.create_empty(model.nodes.node_count))
         super().__init__(replace(model, nodes=splits), self.router.fields)
         self.compiled_groups = _compile_groups(model, self.router.lookup, self.compiled_model.nodes)
-        self.model, self._output_count = model, int(self.compiled_groups.groups["output_count"].max())
+        self.model = model
+        self._output_count = int(self.compiled_groups.groups["output_count"].max())
         self.compiled_model = self.compiled_model._replace(node_values=np.empty((0, self._output_count)))
 
     def find_unmodeled_rows(self, chunk: Chunk) -> Array:
@@ -86,11 +87,15 @@ class GroupedPredictor(Predictor):
 
 
 def _compile_groups(model: GroupedModel, lookup: KeyLookup, nodes: Array) -> CompiledGroups:
-    records, output_classes, baselines, tree_outputs = [], list[int](), list[float](), []
+    records = []
+    output_classes = list[int]()
+    baselines = list[float]()
+    tree_outputs = []
     first_node = first_value = 0
     for groups, values in model.runs:
         group = model.create_model(groups.start)
-        scores, width = RawScores.from_model(group), values.shape[1]
+        scores = RawScores.from_model(group)
+        width = values.shape[1]
         classes = [model.class_index_by_label[label] for label in group.classes] or [0]
         records.append(
             (
@@ -113,7 +118,8 @@ def _compile_groups(model: GroupedModel, lookup: KeyLookup, nodes: Array) -> Com
     group_records["first_tree"] = model.tree_counts.cumsum() - model.tree_counts
     group_records["tree_count"], is_boosted = model.tree_counts, model.kind == "boosted"
 
-    depth, weight = model.nodes.depth, model.nodes.weight
+    depth = model.nodes.depth
+    weight = model.nodes.weight
     continuing_weights = np.bincount(depth, weight * (nodes["kind"] != TERMINAL))
     branchless_depth = np.count_nonzero(continuing_weights > _MIN_BRANCHLESS_FRACTION * weight[model.nodes.roots].sum())
     return CompiledGroups(
@@ -145,10 +151,13 @@ def predict_grouped_rows(
     If `out` has both `classes` and `values`, they get an entry for each class of each row's group. Return the number of
     entries. `leaves` excludes the other outputs.
     """
-    entry_count, tile_size, leaves_per_row = 0, len(scratch.row_nodes), len(out.leaves) // max(len(row_groups), 1)
+    entry_count = 0
+    tile_size = len(scratch.row_nodes)
+    leaves_per_row = len(out.leaves) // max(len(row_groups), 1)
     for start in range(0, len(row_groups), tile_size):
         tile_groups = row_groups[start : start + tile_size]
-        row_nodes, feature_views = scratch.row_nodes[: len(tile_groups)], scratch.column_views[:-1]
+        row_nodes = scratch.row_nodes[: len(tile_groups)]
+        feature_views = scratch.column_views[:-1]
         read_groups(scratch.column_views, start, groups.lookup, scratch.inputs[-1, : len(row_nodes)], tile_groups)
         has_missing, has_categories = read_inputs(model, feature_views, start, len(row_nodes), scratch.inputs)
         max_tree_count = 0
@@ -187,7 +196,8 @@ def _add_leaf_values(groups: CompiledGroups, group: Record, tree: int, leaf: int
         for output in range(group.output_count):
             sums[output] = groups.baselines[group.first_output + output]
     if tree < group.tree_count:
-        first_output, first_value = groups.tree_outputs[group.first_tree + tree], group.value_offset
+        first_output = groups.tree_outputs[group.first_tree + tree]
+        first_value = group.value_offset
         for index in range(group.value_width):
             sums[first_output + index] += groups.node_values[first_value + leaf * group.value_width + index]
 
@@ -205,7 +215,8 @@ def _write_values(
         value = sums[0, output] / (1 if groups.is_boosted else group.tree_count)
         class_index = groups.output_classes[group.first_output + output]
         if len(out.classes):
-            out.classes[entry_count], out.values[entry_count] = class_index, value
+            out.classes[entry_count] = class_index
+            out.values[entry_count] = value
             entry_count += 1
         elif not len(out.requested_classes) or out.requested_classes[row] == class_index:
             out.values[row] = value

@@ -57,7 +57,9 @@ def compute_joint_log_likelihood(
         for class_index in range(len(scores)):
             scores[class_index] += tables.log_likelihoods[entry, class_index]
     if apply_softmax:
-        max_score, total, uniform_fraction = -np.inf, 0.0, tables.uniform_fraction
+        max_score = -np.inf
+        total = 0.0
+        uniform_fraction = tables.uniform_fraction
         for score in scores:
             max_score = max(max_score, score)
         for class_index in range(len(scores)):
@@ -70,7 +72,9 @@ def compute_joint_log_likelihood(
 @jit_inline
 def _find_lower_bound(value: float, keys: Array, start: int, count: int) -> int:
     """Return the index of the first key that is at least `value`, or of the last key. The search is branchless."""
-    index, remaining, one = np.uint64(start), np.uint64(count), np.uint64(1)
+    index = np.uint64(start)
+    remaining = np.uint64(count)
+    one = np.uint64(1)
     while remaining > one:
         half = remaining >> one
         index += half * np.uint64(keys[index + half - one] < value)

@@ -15,7 +15,8 @@ from duckdb_tree.runtime.bitmaps import BITMAP_BITS
 from duckdb_tree.runtime.jit import Array
 
 MAX_SMALL_CHUNK_ROWS = 32  # so few rows do not wait for a bitmap plan, which would hardly help them
-_TILE_SIZE, _INPUT_PADDING = 256, 8
+_TILE_SIZE = 256
+_INPUT_PADDING = 8
 _NO_BITMAP_KERNEL = BitmapKernel(_TILE_SIZE + 1, 0, np.empty(0, np.uint8), np.empty(0, np.int64))
 _NO_OUTPUTS = PredictionOutputs._make(np.empty(0, dtype) for dtype in ("u4", "u4", "u4", "f8", "i8"))
 
@@ -39,7 +40,8 @@ class Predictor:
         tile_size = BITMAP_BITS if plan else _TILE_SIZE
         # Without padding, the inputs of one row would all compete for the same cache sets.
         inputs = np.empty((len(self._column_views), tile_size + _INPUT_PADDING))
-        active_rows, row_nodes = np.empty(tile_size, np.uint32), np.zeros(tile_size, np.uint32)
+        active_rows = np.empty(tile_size, np.uint32)
+        row_nodes = np.zeros(tile_size, np.uint32)
         sums = np.empty((tile_size + 1, self._output_count))
         kernel = bind_bitmap_kernel(plan, inputs, row_nodes) if plan else _NO_BITMAP_KERNEL
         return PredictionScratch(self._column_views.copy(), inputs, active_rows, row_nodes, sums, kernel)
@@ -65,7 +67,8 @@ class Predictor:
 
     def predict_classes_and_values(self, chunk: Chunk) -> tuple[Array, Array]:
         """Return the results of `predict_classes` and `predict_values`, from one traversal."""
-        classes, values = np.empty(len(chunk), np.uint32), np.empty((len(chunk), self._output_count))
+        classes = np.empty(len(chunk), np.uint32)
+        values = np.empty((len(chunk), self._output_count))
         self._run_kernel(chunk, classes=classes, values=values.ravel())
         return classes, values
 
@@ -80,7 +83,8 @@ class Predictor:
         return entries
 
     def _run_kernel(self, chunk: Chunk, **buffers: Array) -> PredictionOutputs:
-        scratch, outputs = self.create_scratch(len(chunk)), _NO_OUTPUTS._replace(**buffers)
+        scratch = self.create_scratch(len(chunk))
+        outputs = _NO_OUTPUTS._replace(**buffers)
         self.binding.check_chunk(chunk)
         chunk.bind_column_views(scratch.column_views)
         self._predict_rows(scratch, len(chunk), outputs)

@@ -98,7 +98,9 @@ def run_prediction(model: CompiledModel, scratch: PredictionScratch, row_count: 
 
 @jit_internal
 def predict_rows(model: CompiledModel, scratch: PredictionScratch, row_count: int, out: PredictionOutputs) -> None:
-    output_count, tree_count, tile_size = model.node_values.shape[1], len(model.roots), len(scratch.row_nodes)
+    output_count = model.node_values.shape[1]
+    tree_count = len(model.roots)
+    tile_size = len(scratch.row_nodes)
     for start in range(0, row_count, tile_size):
         row_nodes = scratch.row_nodes[: min(tile_size, row_count - start)]
         has_missing, has_categories = read_inputs(model, scratch.column_views, start, len(row_nodes), scratch.inputs)
@@ -178,9 +180,11 @@ def _apply_naive_bayes(
     """Return whether `scratch.sums` now has each row's probabilities or, if `out` needs none, its class scores."""
     if tables is None:
         return FALSE
-    normalize, input_count = len(out.values) > 0, len(scratch.column_views)
+    normalize = len(out.values) > 0
+    input_count = len(scratch.column_views)
     for row in range(len(row_nodes) if normalize or len(out.classes) + len(out.likelihood_entries) else 0):
-        node, sums = row_nodes[row], scratch.sums[row]
+        node = row_nodes[row]
+        sums = scratch.sums[row]
         leaf = tables.leaf_index_by_node[node]
         if leaf >= 0:
             entries = out.likelihood_entries[(start + row) * input_count :]
@@ -206,7 +210,8 @@ def _add_leaf_values(
         return
     if sums.shape[1] == 2:  # the most common width, which is twice as fast without the inner loop
         for row in range(len(row_nodes)):
-            first, second = node_values[row_nodes[row], 0], node_values[row_nodes[row], 1]
+            first = node_values[row_nodes[row], 0]
+            second = node_values[row_nodes[row], 1]
             sums[row, 0], sums[row, 1] = sums[row, 0] + first, sums[row, 1] + second
         return
     for row in range(len(row_nodes)):
@@ -236,7 +241,8 @@ def descend_level(
 
     Reading the inputs waits for memory and this does not, so each `step` prefetches two columns of the next tile.
     """
-    inputs, row_nodes = scratch.inputs, scratch.row_nodes
+    inputs = scratch.inputs
+    row_nodes = scratch.row_nodes
     first_address, first_width = _locate_values(scratch.column_views, 2 * step, start + row_count)
     second_address, second_width = _locate_values(scratch.column_views, 2 * step + 1, start + row_count)
     for block in range(0, row_count, _BLOCK_SIZE):
@@ -288,7 +294,8 @@ def traverse_tree(
     nodes: Array, left_categories: Array, multiway: MultiwaySplits | None, scratch: PredictionScratch, row_nodes: Array
 ) -> None:
     """Move every row down to its leaf, dropping each from the active list as it arrives."""
-    active_rows, active_count = scratch.active_rows, 0
+    active_rows = scratch.active_rows
+    active_count = 0
     for row in range(len(row_nodes)):
         active_rows[to_uint64(active_count)] = row
         active_count += nodes[row_nodes[row]].kind != TERMINAL
@@ -304,7 +311,8 @@ def traverse_tree(
             child = _select_child(node, value, goes_right)
             if multiway is not None and node.kind == MULTIWAY:
                 child = find_multiway_child(multiway, node.left_child, value)
-            row_nodes[row], active_rows[next_count] = child, row
+            row_nodes[row] = child
+            active_rows[next_count] = row
             next_count += np.uint64(nodes[child].kind != TERMINAL)
         active_count = to_int64(next_count)
 
@@ -312,7 +320,8 @@ def traverse_tree(
 @jit_inline
 def _is_in_set(value: float, sorted_sets: Array, start_and_length: int) -> bool:
     """A branchless binary search. The set's start and length are the high and low 32 bits of the last argument."""
-    index, remaining = np.uint64(start_and_length >> 32), np.uint64(start_and_length & 0xFFFFFFFF)
+    index = np.uint64(start_and_length >> 32)
+    remaining = np.uint64(start_and_length & 0xFFFFFFFF)
     while remaining > 1:
         half = remaining >> np.uint64(1)
         index += half * np.uint64(sorted_sets[index + half] <= value)

@@ -17,7 +17,8 @@ from duckdb_tree.errors import Argument, TreeError
 MIN_MEMORY_LIMIT = 16_000_000
 _MAX_UNTRACKED_BYTES = 1 << 16
 # Fractions of the limit up to which arrays stay in memory. The rest is for small arrays that are not tracked.
-_SEQUENTIAL_FRACTION, _RANDOM_ACCESS_FRACTION = 0.5, 0.75
+_SEQUENTIAL_FRACTION = 0.5
+_RANDOM_ACCESS_FRACTION = 0.75
 _MEMORY_LIMIT = Argument("memory_limit")
 
 
@@ -42,7 +43,8 @@ class SpillingAllocator:
         budget = self.limit * (_RANDOM_ACCESS_FRACTION if random_access else _SEQUENTIAL_FRACTION)
         with self._lock:
             if sum(self._live_sizes.copy().values()) + size <= budget:
-                array, key = np.empty(shape, dtype), object()
+                array = np.empty(shape, dtype)
+                key = object()
                 self._live_sizes[key] = size
                 weakref.finalize(array, self._live_sizes.pop, key)
                 return array

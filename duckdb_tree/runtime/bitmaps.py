@@ -14,7 +14,8 @@ from duckdb_tree.runtime.numba_internals import declare_function, emit_alloca, e
 BITMAP_WORDS = 8
 BITMAP_BITS = 64 * BITMAP_WORDS
 _I1, _I16, _I32, _I64 = map(ir.IntType, (1, 16, 32, 64))
-_DOUBLES, _MASK = ir.VectorType(ir.DoubleType(), 64), ir.VectorType(_I1, 64)
+_DOUBLES = ir.VectorType(ir.DoubleType(), 64)
+_MASK = ir.VectorType(_I1, 64)
 _VECTOR = ir.VectorType(_I64, BITMAP_WORDS)
 
 
@@ -117,7 +118,8 @@ def rank_64_values(_: Any, keys: Any, key_count: Any, values: Any, block: Any, o
         doubles = builder.load(_emit_pointer(context, builder, values, args[2], _DOUBLES, args[3]), align=8)
         first_address = builder.ptrtoint(context.make_array(keys)(context, builder, args[0]).data, _I64)
         first_addresses = _emit_broadcast(builder, first_address, 64)
-        addresses, remaining = emit_alloca(builder, first_addresses.type), emit_alloca(builder, _I64)
+        addresses = emit_alloca(builder, first_addresses.type)
+        remaining = emit_alloca(builder, _I64)
         builder.store(first_addresses, addresses)
         builder.store(args[1], remaining)
         with emit_loop(builder, builder.sub(_I64(64), builder.ctlz(builder.sub(args[1], _I64(1)), _I1(0)))):

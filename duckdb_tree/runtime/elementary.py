@@ -38,7 +38,8 @@ def compute_exp(x: float) -> float:
 def compute_exp_float32(x: float) -> np.float32:
     """As `compute_exp`, for twice the vector lanes. `x` must not be positive, and is clipped to -80."""
     single = np.float32
-    clipped, offset = max(single(x), single(-80)), single(1.5 * 2.0**23)
+    clipped = max(single(x), single(-80))
+    offset = single(1.5 * 2.0**23)
     shifted = clipped * single(1 / LN_2) + offset
     rest = clipped - (shifted - offset) * single(LN_2)
     square = rest * rest

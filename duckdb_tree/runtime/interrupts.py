@@ -9,7 +9,8 @@ from collections.abc import Iterator
 @contextlib.contextmanager
 def defer_interrupts() -> Iterator[None]:
     """Deliver a SIGINT that arrives during the block when the block ends."""
-    handler, received_signals = signal.getsignal(signal.SIGINT), []
+    handler = signal.getsignal(signal.SIGINT)
+    received_signals = []
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield  # Python raises KeyboardInterrupt only from a handler, in the main thread
         return

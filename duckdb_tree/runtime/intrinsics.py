@@ -8,7 +8,11 @@ from llvmlite import ir
 from duckdb_tree.runtime.numba_internals import declare_function, emit_alloca, emit_loop, intrinsic, typeof, types
 
 VECTOR_LANES = 8
-_I1, _I8, _I32, _I64, _DOUBLE = ir.IntType(1), ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.DoubleType()
+_I1 = ir.IntType(1)
+_I8 = ir.IntType(8)
+_I32 = ir.IntType(32)
+_I64 = ir.IntType(64)
+_DOUBLE = ir.DoubleType()
 _types_by_name: dict[str, Any] = {}
 
 
@@ -60,7 +64,8 @@ def view_array(_: Any, dtype: Any, address: Any, length: Any) -> Any:
 
     def emit_code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         array = context.make_array(array_type)(context, builder)
-        data, size = builder.inttoptr(args[1], array.data.type), _I64(array_type.dtype.bitwidth // 8)
+        data = builder.inttoptr(args[1], array.data.type)
+        size = _I64(array_type.dtype.bitwidth // 8)
         context.populate_array(array, data=data, shape=[args[2]], strides=[size], itemsize=size, meminfo=None)
         return array._getvalue()
 
@@ -152,7 +157,9 @@ def prefetch_address(_: Any, address: Any) -> Any:
     def emit_code(context: Any, builder: Any, signature: Any, args: Any) -> None:
         function_type = ir.FunctionType(ir.VoidType(), [_I8.as_pointer(), _I32, _I32, _I32])
         function = declare_function(builder.module, function_type, "llvm.prefetch.p0")
-        for_reading, max_locality, data_cache = _I32(0), _I32(3), _I32(1)
+        for_reading = _I32(0)
+        max_locality = _I32(3)
+        data_cache = _I32(1)
         builder.call(function, [builder.inttoptr(args[0], _I8.as_pointer()), for_reading, max_locality, data_cache])
 
     return types.void(types.int64), emit_code
@@ -181,7 +188,8 @@ def sum_vector_rows(_: Any, table_address: Any, row_indices: Any, out_address: A
     def emit_code(context: Any, builder: Any, signature: Any, args: Any) -> None:
         vector_type = ir.VectorType(_I32, VECTOR_LANES)
         table, out = (builder.inttoptr(address, vector_type.as_pointer()) for address in (args[0], args[2]))
-        indices, total = context.make_array(row_indices)(context, builder, args[1]), emit_alloca(builder, vector_type)
+        indices = context.make_array(row_indices)(context, builder, args[1])
+        total = emit_alloca(builder, vector_type)
         builder.store(vector_type(None), total)
         with emit_loop(builder, indices.nitems) as loop:
             row = builder.zext(builder.load(builder.gep(indices.data, [loop.index])), _I64)

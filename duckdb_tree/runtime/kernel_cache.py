@@ -67,7 +67,8 @@ def read_entry(path: Path) -> bytes | None:
         data = path.read_bytes()
     except OSError:
         return None
-    checksum, content = data[:_CHECKSUM_SIZE], data[_CHECKSUM_SIZE:]
+    checksum = data[:_CHECKSUM_SIZE]
+    content = data[_CHECKSUM_SIZE:]
     return content if hashlib.sha256(content).digest() == checksum else None
 
 
@@ -114,7 +115,8 @@ def handle_cache_miss() -> None:
 
 def remove_unused_directories(min_idle_seconds: float) -> None:
     """Remove the directories that no existing installation refers to, and that have been idle for that long."""
-    root, used_keys = get_cache_root(), set()
+    root = get_cache_root()
+    used_keys = set()
     with contextlib.suppress(OSError):
         for reference_path in root.glob(f"{_KEY_PATTERN}.reference"):
             key, *required_paths = json.loads(read_entry(reference_path) or '["", ""]')

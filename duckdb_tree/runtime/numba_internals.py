@@ -20,8 +20,12 @@ with defer_interrupts():  # after a partial import, every later import of numba 
 COMPILER_SETTINGS = f"{numba.__version__} {numba.config.BOUNDSCHECK}"
 
 # For intrinsics.
-intrinsic, typeof, types = numba.extending.intrinsic, numba.typeof, numba.types
-emit_alloca, emit_loop, declare_function = cgutils.alloca_once, cgutils.for_range, cgutils.get_or_insert_function
+intrinsic = numba.extending.intrinsic
+typeof = numba.typeof
+types = numba.types
+emit_alloca = cgutils.alloca_once
+emit_loop = cgutils.for_range
+declare_function = cgutils.get_or_insert_function
 
 # Kernels never allocate. Without numba's runtime (_nrt), passing an array costs no atomic reference count.
 _C_FUNCTION_FLAGS = {"error_model": "numpy", "_nrt": False, "forceinline": False}
@@ -116,7 +120,8 @@ class _KernelCache(caching.NullCache):
             kernel_cache.write_entry(self._get_path(signature), serialize.dumps(result._reduce()))
 
     def _get_path(self, signature: Any) -> Path:
-        function, processor = self._function, numba.core.registry.cpu_target.target_context.codegen().magic_tuple()
+        function = self._function
+        processor = numba.core.registry.cpu_target.target_context.codegen().magic_tuple()
         closure = serialize.dumps([cell.cell_contents for cell in function.__closure__ or ()])
         key = function.__code__.co_firstlineno, closure, str(signature), processor, sys.implementation.cache_tag
         return self._directory / f"{function.__name__}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"

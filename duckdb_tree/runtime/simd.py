@@ -13,7 +13,9 @@ from duckdb_tree.runtime.numba_internals import declare_function, intrinsic, num
 
 LANE_COUNT = 16
 _CACHE_LINE_BYTES = 64
-_VECTOR, _LANE_BITS, _I32 = ir.VectorType(ir.DoubleType(), LANE_COUNT), ir.IntType(LANE_COUNT), ir.IntType(32)
+_VECTOR = ir.VectorType(ir.DoubleType(), LANE_COUNT)
+_LANE_BITS = ir.IntType(LANE_COUNT)
+_I32 = ir.IntType(32)
 
 
 class _VectorType(types.Type):

@@ -43,9 +43,11 @@ def pack_keys(values: Array, index_bits: int, keys: Array) -> None:
 
 @jit_kernel
 def assign_ranks(values: Array, index_bits: int, keys: Array) -> None:
-    index_mask, start = (1 << index_bits) - 1, 0
+    index_mask = (1 << index_bits) - 1
+    start = 0
     while start < len(keys):
-        high_bits, stop = keys[start] >> index_bits, start + 1
+        high_bits = keys[start] >> index_bits
+        stop = start + 1
         while stop < len(keys) and keys[stop] >> index_bits == high_bits:
             stop += 1
         if high_bits == MAGNITUDE_MASK >> index_bits:
@@ -68,17 +70,20 @@ def _rank_ties(values: Array, index_mask: int, first_rank: int, keys: Array) -> 
         is_sorted &= index == 0 or keys[index - 1] < keys[index]
     if not is_sorted:
         _heap_sort(keys)
-    run_start, previous = 0, keys[0] >> 32
+    run_start = 0
+    previous = keys[0] >> 32
     for index in range(len(keys)):
         if keys[index] >> 32 != previous:
-            run_start, previous = index, keys[index] >> 32
+            run_start = index
+            previous = keys[index] >> 32
         keys[index] = (first_rank + run_start) << 32 | (keys[index] & ROW_INDEX_MASK)
 
 
 @jit_inline
 def _heap_sort(keys: Array) -> None:
     """numba's own sorts allocate."""
-    root, size = len(keys) // 2, len(keys)
+    root = len(keys) // 2
+    size = len(keys)
     while size > 1:
         if root:
             root -= 1

@@ -31,7 +31,8 @@ def list_summary_entries(binnings: Sequence[FeatureBinning], row_counts: Sequenc
 
 
 def _summarize_categorical(binning: FeatureBinning, row_count: int) -> FeatureSummary:
-    counts, missing_count = binning.row_counts.tolist(), binning.missing_count
+    counts = binning.row_counts.tolist()
+    missing_count = binning.missing_count
     return FeatureSummary(binning.categories, [*counts, row_count - missing_count - sum(counts)], missing_count)
 
 
@@ -44,9 +45,11 @@ def _summarize_numerical(binnings: Sequence[FeatureBinning]) -> list[FeatureSumm
     min_values = np.concatenate([binning.min_values for binning in binnings])
     max_values = np.concatenate([binning.max_values for binning in binnings])
     precisions = np.array([get_column_precision(binning.column) for binning in binnings], PRECISION_DTYPE)
-    stops, lower_bounds = lengths.cumsum(), np.empty(len(starts))
+    stops = lengths.cumsum()
+    lower_bounds = np.empty(len(starts))
     _fill_lower_bounds(precisions, min_values, max_values, starts, stops, lower_bounds)
-    thresholds, counts = lower_bounds.tolist(), np.add.reduceat(row_counts, starts).tolist()
+    thresholds = lower_bounds.tolist()
+    counts = np.add.reduceat(row_counts, starts).tolist()
     return [
         FeatureSummary(thresholds[start + 1 : stop], counts[start:stop], binning.missing_count)
         for binning, (start, stop) in zip(binnings, itertools.pairwise([0, *stops.tolist()]), strict=True)
@@ -60,5 +63,6 @@ def _fill_lower_bounds(
     """Write a threshold below each merged bin but a feature's first. `stops` has the end of each feature's bins."""
     for feature in range(len(stops)):
         for index in range(stops[feature - 1] + 1 if feature else 1, stops[feature]):
-            low, high = max_values[starts[index] - 1], min_values[starts[index]]
+            low = max_values[starts[index] - 1]
+            high = min_values[starts[index]]
             out[index] = max(choose_threshold(precisions[feature], low, high), _MIN_THRESHOLD)

@@ -15,7 +15,8 @@ from duckdb_tree.errors import TreeError, format_error
 from duckdb_tree.interfaces.cli.commands import compile, evaluate, export, predict, run, serve, train
 from duckdb_tree.interfaces.cli.messages import CommandError
 
-_SIGINT_EXIT_CODE, _SIGPIPE_EXIT_CODE = 130, 141
+_SIGINT_EXIT_CODE = 130
+_SIGPIPE_EXIT_CODE = 141
 _DUCKDB_SIGINT_MESSAGE = "Query interrupted"  # of the RuntimeError that DuckDB raises in place of KeyboardInterrupt
 _REPORTED_ERRORS = (CommandError, TreeError, duckdb.Error, OSError, UnicodeError, RuntimeError)
 

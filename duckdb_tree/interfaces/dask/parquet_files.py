@@ -49,7 +49,8 @@ def partition_files(
         if not paths:
             raise TreeError(f"no file matches {pattern!r} on the workers", "pass a path that every worker can read")
         escaped_paths = list(map(glob.escape, paths))  # DuckDB expands every path as a pattern
-        file_types, all_types = _fetch_types(connection, escaped_paths[0]), _fetch_types(connection, pattern, True)
+        file_types = _fetch_types(connection, escaped_paths[0])
+        all_types = _fetch_types(connection, pattern, True)
         query = "SELECT DISTINCT file_name, row_group_id, row_group_num_rows FROM parquet_metadata(?) ORDER BY ALL"
         row_groups = connection.execute(query, [escaped_paths]).fetchall()
     row_counts = np.array([row_count for *_, row_count in row_groups], np.int64)
@@ -58,7 +59,8 @@ def partition_files(
     ranges_by_worker: list[list[FileRange]] = [[] for _ in worker_weights]
     stop = 0
     for (path, row_group_id, row_count), worker in zip(row_groups, workers, strict=True):
-        start, ranges = stop if row_group_id else 0, ranges_by_worker[min(worker, len(worker_weights) - 1)]
+        start = stop if row_group_id else 0
+        ranges = ranges_by_worker[min(worker, len(worker_weights) - 1)]
         stop = start + row_count
         ranges.append(FileRange(path, ranges.pop().start if ranges and ranges[-1].path == path else start, stop))
     hive_types = {name: sql_type for name, sql_type in all_types.items() if name not in file_types}
@@ -91,7 +93,8 @@ def read_batches(
             FROM read_parquet($path, {hive_parameter} = $hive) AS file({", ".join(aliases.values())})
             WHERE file_row_number >= $start AND file_row_number < $stop"""
         parameters = vars(file_range) | {"path": escaped_path, "hive": schema.hive_types or False}
-        row_count, expected_count = 0, file_range.stop - file_range.start
+        row_count = 0
+        expected_count = file_range.stop - file_range.start
         for batch in connection.sql(query, params=parameters).to_arrow_reader(_ROWS_PER_BATCH):
             row_count += len(batch)
             yield batch

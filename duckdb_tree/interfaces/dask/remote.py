@@ -36,7 +36,8 @@ class RemoteStatisticsSource:
 
     def __init__(self, workers: WorkerGroup) -> None:
         row_counts, skipped_row_counts, statistics = zip(*workers.execute_command(Shard.read_rows), strict=True)
-        self.row_count, self.skipped_row_count = sum(row_counts), sum(skipped_row_counts)
+        self.row_count = sum(row_counts)
+        self.skipped_row_count = sum(skipped_row_counts)
         if self.row_count > MAX_CLUSTER_ROWS:
             reason = f"the source has {self.row_count:,} rows, over the limit of {MAX_CLUSTER_ROWS:,} for a cluster"
             raise TreeError(reason, "use a sample")
@@ -69,8 +70,10 @@ class RemoteSplitter:
         self, workers: WorkerGroup, metadata: DatasetMetadata, options: Options, context: ExecutionContext
     ) -> None:
         assert metadata.target
-        self._workers, self._merge_statistics = workers, partial(merge_node_statistics, metadata.target)
-        feature_layout, layout = create_feature_layout(metadata.binnings), StatisticsLayout.from_target(metadata.target)
+        self._workers = workers
+        self._merge_statistics = partial(merge_node_statistics, metadata.target)
+        feature_layout = create_feature_layout(metadata.binnings)
+        layout = StatisticsLayout.from_target(metadata.target)
         self._feature_count = len(feature_layout)
         features_per_split = options.features_per_split or self._feature_count
         self._search = HistogramSearch(feature_layout, layout, features_per_split, context)
@@ -83,7 +86,8 @@ class RemoteSplitter:
         return [slice(start, start + self._batch_size) for start in range(0, len(batch.nodes), self._batch_size)]
 
     def compute_node_statistics(self, batch: NodeBatch) -> Array:
-        query, starts = Shard.compute_node_statistics, batch.nodes["start"]
+        query = Shard.compute_node_statistics
+        starts = batch.nodes["start"]
         return self._workers.query_shards(query, batch.depth, starts, batch.sums, merge=self._merge_statistics)
 
     def find_splits(self, batch: NodeBatch, splits: SplitBatch) -> None:
@@ -99,7 +103,8 @@ class RemoteSplitter:
         self._workers.enqueue_command(Shard.apply_splits, batch.depth, starts, right_starts, payload)
 
     def _fetch_histograms(self, batch: NodeBatch, nodes: Array, histogram_count: int, indices: Array) -> Array:
-        histograms, starts = np.empty((histogram_count, *self._histogram_shape), np.int64), batch.nodes["start"][nodes]
+        histograms = np.empty((histogram_count, *self._histogram_shape), np.int64)
+        starts = batch.nodes["start"][nodes]
         histograms[indices] = self._workers.query_shards(Shard.build_histograms, batch.depth, starts).to_dense()
         return histograms
 
@@ -108,7 +113,8 @@ class RemoteSampler:
     """A RowSampler, a BootstrapSampler or a PartitionAccess, as the shards' samplers are."""
 
     def __init__(self, workers: WorkerGroup, splitter: RemoteSplitter) -> None:
-        self._workers, self._splitter = workers, splitter
+        self._workers = workers
+        self._splitter = splitter
 
     def draw_samples(self, sample_ids: Sequence[int]) -> Array:
         root_sums = self._workers.execute_command(Shard.draw_samples, sample_ids).copy()

@@ -74,7 +74,9 @@ class WorkerGroup:
     """Tasks are pinned to their shard's worker, since Dask would otherwise move them to an idle one."""
 
     def __init__(self, client: Client, spec_by_address: dict[str, ShardSpec]) -> None:
-        self._client, self._specs, self._addresses = client, list(spec_by_address.values()), list(spec_by_address)
+        self._client = client
+        self._specs = list(spec_by_address.values())
+        self._addresses = list(spec_by_address)
         self._shards = [self._create_shard(address, spec) for address, spec in spec_by_address.items()]
         self._command_log: list[ShardCall] = []
         self._sent_count = self._restart_count = 0

@@ -22,7 +22,8 @@ class Call(flight.ServerMiddleware):
     def __init__(self, session_key: str | None, issued_session_key: str | None, user_agent: str) -> None:
         """The response carries `issued_session_key`, for a client that has sent no `session_key`."""
         super().__init__()
-        self.session_key, self.user_agent = session_key, user_agent
+        self.session_key = session_key
+        self.user_agent = user_agent
         self.server_context: Any = None
         self.exit_stack = contextlib.ExitStack()  # closed when the call completes
         self._issued_session_key = issued_session_key
@@ -63,7 +64,8 @@ class Call(flight.ServerMiddleware):
     def attach_interrupt(self, interrupt: Callable[[], None], grace_seconds: float = 0) -> Iterator[None]:
         """During the block, except its first `grace_seconds`, cancelling the call calls `interrupt`."""
         self.raise_if_cancelled()
-        outer_execution, self._execution = self._execution, (interrupt, time.monotonic() + grace_seconds)
+        outer_execution = self._execution
+        self._execution = interrupt, time.monotonic() + grace_seconds
         try:
             yield
         finally:
@@ -85,7 +87,8 @@ class AuthMiddlewareFactory(flight.ServerMiddlewareFactory):
 
     def __init__(self, token: str, max_calls: int) -> None:
         super().__init__()
-        self._token, self._max_calls = token.encode(), max_calls
+        self._token = token.encode()
+        self._max_calls = max_calls
         self._signing_key = secrets.token_bytes()
         self._calls: set[Call] = set()
         self._lock = threading.Lock()

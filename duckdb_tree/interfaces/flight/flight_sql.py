@@ -50,7 +50,8 @@ class PreparedSql(Lease):
 
     def __init__(self, sql: str, transaction_id: bytes) -> None:
         super().__init__()
-        self.sql, self.transaction_id = sql, transaction_id
+        self.sql = sql
+        self.transaction_id = transaction_id
         self.parameters: Spool | None = None
         self.lock = threading.Lock()
 
@@ -71,7 +72,10 @@ class FlightSqlHandler:
             "GetSessionOptions": self._get_session_options,
             "CloseSession": self._close_session,
         }
-        self._sessions, self._results, self._limits, self._database = sessions, results, limits, database
+        self._sessions = sessions
+        self._results = results
+        self._limits = limits
+        self._database = database
 
     def execute_query(self, call: Call, packed_command: bytes) -> Result:
         command = unpack_message(packed_command, *_QUERY_COMMANDS)
@@ -117,7 +121,8 @@ class FlightSqlHandler:
                 yield session, command.query, None
             return
         prepared = self.statements.require_lease(command.prepared_statement_handle)
-        transaction_id, parameters = prepared.transaction_id, prepared.parameters
+        transaction_id = prepared.transaction_id
+        parameters = prepared.parameters
         if transaction_id and not self._sessions.is_transaction_open(transaction_id):
             # ADBC reuses prepared statements across transactions.
             client_session = self._sessions.get_client_session(call)
@@ -143,7 +148,8 @@ class FlightSqlHandler:
             self._sessions.abort_transaction(command.transaction_id)
             raise
         with self._sessions.acquire_session(call, command.transaction_id) as session:
-            if_exists, create = _IF_EXISTS[options.if_exists], _CREATE_IF_MISSING[options.if_not_exist]
+            if_exists = _IF_EXISTS[options.if_exists]
+            create = _CREATE_IF_MISSING[options.if_not_exist]
             return load_table(call, session, spool, table, if_exists=if_exists, create=create)
 
     def _create_prepared_statement(self, call: Call, body: bytes) -> bytes:

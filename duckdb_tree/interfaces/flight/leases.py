@@ -28,7 +28,9 @@ class LeaseCache[Item: Lease]:
 
     def __init__(self, capacity: int, idle_timeout_seconds: float, not_found_error: tuple[str, str]) -> None:
         """`not_found_error` is the reason and the hint that `require_lease` raises."""
-        self._capacity, self._timeout_seconds, self._not_found_error = capacity, idle_timeout_seconds, not_found_error
+        self._capacity = capacity
+        self._timeout_seconds = idle_timeout_seconds
+        self._not_found_error = not_found_error
         self._leases: dict[bytes, Item] = {}
         self._lock = threading.Lock()
 

@@ -29,7 +29,8 @@ def iter_bindings(
         return
     if len(statements) > 1 or statements[0].type_name == "TRANSACTION":
         raise TreeError("parameters require a single query or update", "send the statements separately")
-    names, columns = statements[0].parameter_names, parameters.schema.names
+    names = statements[0].parameter_names
+    columns = parameters.schema.names
     if len(columns) != len(names):
         raise TreeError(f"the statement has {len(names)} parameters but got {len(columns)}", "bind a value to each")
     if not names[0].isdigit() and not columns[0].isdigit():

@@ -52,7 +52,8 @@ class BatchPredictor(ABC):
 
     def _create_chunk(self, batch: pa.RecordBatch) -> ArrowChunk:
         """Unused columns become NULL arrays. Their names are kept for the error about a missing column."""
-        names, nulls = batch.schema.names, pa.nulls(len(batch))
+        names = batch.schema.names
+        nulls = pa.nulls(len(batch))
         arrays = [
             validate_and_normalize_array(batch[index]) if fold_case(name) in self._used_names else nulls
             for index, name in enumerate(names)
@@ -124,7 +125,8 @@ def run_predict_exchange(
 def _load_model_task(cursor: Cursor, model_name: str, time_zone: str, context: ExecutionContext) -> ModelTask:
     """The key is that of the macro __tree_load_model, so exchanges and queries share the model cache."""
     relation = cursor.sql(_NODES_QUERY, params=[model_name])
-    node_type, table = str(relation.types[0]), relation.to_arrow_table()
+    node_type = str(relation.types[0])
+    table = relation.to_arrow_table()
     task = ModelTask(ModelKey(node_type, int(table[1].to_numpy().sum()), time_zone), context)
     if not task.is_loaded:
         for batch in table.to_batches():

@@ -24,7 +24,8 @@ class Result(Lease):
     def __init__(self, reader: pa.RecordBatchReader, cursor: duckdb.DuckDBPyConnection | None = None) -> None:
         super().__init__()
         self.schema = reader.schema
-        self._reader, self._cursor = reader, cursor
+        self._reader = reader
+        self._cursor = cursor
         self._prefetched_batch: pa.RecordBatch | None = None
         self._spool: Spool | None = None
         self._error: tuple[str, str] | None = None  # the reason and the hint that further reads raise
@@ -80,7 +81,8 @@ class Result(Lease):
         with call.acquire_lock(self._lock):
             if self._cursor is None:
                 return
-            spool, hint = Spool(self._reader.schema), "read the result first, or use another connection"
+            spool = Spool(self._reader.schema)
+            hint = "read the result first, or use another connection"
             try:
                 while (batch := self._read_next_batch(call)) is not None:
                     spool.write_batch(batch)
@@ -112,7 +114,8 @@ class Result(Lease):
         if self._error:
             raise TreeError(*self._error)
         if self._prefetched_batch is not None:
-            batch, self._prefetched_batch = self._prefetched_batch, None
+            batch = self._prefetched_batch
+            self._prefetched_batch = None
             return batch
         if self._cursor is None:
             return next(self._reader, None)
@@ -123,13 +126,17 @@ class Result(Lease):
         return batch
 
     def _discard_rows(self, error: tuple[str, str]) -> None:
-        self._error, self._prefetched_batch, self._spool = error, None, None
+        self._error = error
+        self._prefetched_batch = None
+        self._spool = None
         self._release_cursor()
 
     def _release_cursor(self) -> None:
         self._reader.close()
         self._reader = pa.RecordBatchReader.from_batches(self.schema, [])
-        callback, self._cursor, self._release_callback = self._release_callback, None, None
+        callback = self._release_callback
+        self._cursor = None
+        self._release_callback = None
         if callback:
             callback()
 

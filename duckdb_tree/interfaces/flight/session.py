@@ -34,7 +34,8 @@ class Session(Lease):
         self.is_persistent = True  # False for a session that ends with its call
         self.in_transaction = False
         self.transaction_id: bytes | None = None  # set if Flight SQL's BeginTransaction began the transaction
-        self._database, self._max_spooled_bytes = database, max_spooled_bytes
+        self._database = database
+        self._max_spooled_bytes = max_spooled_bytes
         self._report_lost_state = report_lost_state
         self._has_failed_transaction = self._is_closed = False
         self._result: Result | None = None
@@ -100,7 +101,9 @@ class Session(Lease):
     def end_transaction(self, commit: bool) -> None:
         # DuckDB would silently turn the COMMIT of an aborted transaction into a rollback.
         has_failed = self._has_failed_transaction or self.is_transaction_aborted()
-        self.in_transaction, self.transaction_id, self._has_failed_transaction = False, None, False
+        self.in_transaction = False
+        self.transaction_id = None
+        self._has_failed_transaction = False
         if commit and not has_failed:
             self.cursor.commit()
             return
@@ -148,7 +151,8 @@ class Session(Lease):
                 self._fail_transaction()
 
     def close_after_result(self) -> None:
-        result, self._result = self._result, None
+        result = self._result
+        self._result = None
         result.set_release_callback(self.close) if result else self.close()
 
     def close(self) -> None:

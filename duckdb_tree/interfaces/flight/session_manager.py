@@ -20,7 +20,8 @@ _TRANSACTION_SESSION_PREFIX = b"transaction-"  # of the handle of a session that
 class SessionManager:
     def __init__(self, database: Database, limits: ServerLimits) -> None:
         self.cache = LeaseCache[Session](limits.max_sessions, limits.idle_timeout_seconds, _TRANSACTION_ENDED_ERROR)
-        self._database, self._limits = database, limits
+        self._database = database
+        self._limits = limits
         self._lost_handles: deque[bytes] = deque(maxlen=_MAX_LOST_HANDLES)  # of sessions that closed with state
 
     @contextlib.contextmanager

@@ -29,7 +29,8 @@ def set_session_options(database: Database, session: Session, entries: Iterable[
     """`entries` are SessionOptionEntry messages. Return the error code of each option that was not set."""
     errors = {}
     for entry in entries:
-        name, value = entry.key, entry.value
+        name = entry.key
+        value = entry.value
         has_other_type = value.ByteSize() and not value.HasField("string_value")
         if not (option := _OPTION_BY_FOLDED_NAME.get(fold_case(name))):
             errors[name] = _INVALID_NAME

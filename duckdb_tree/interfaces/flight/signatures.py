@@ -19,7 +19,8 @@ _BINDABLE_TYPE_TESTS = pa.types.is_boolean, pa.types.is_floating, pa.types.is_de
 # Patterns over `Statement.normalized_sql`, which keeps the first character of an operator and has $a as "$a a".
 _MARKER = re.compile(r"(?<= )(?:\? (?:(\d+) )?|\$(\w+) \2 )")
 _TYPE_NAME = r"(\w+ (?:with time zone )?(?:\( [\d ,]+\) )?(?:\[ \] )*)"
-_CAST_OPERATOR, _CAST_FUNCTION_END = re.compile(rf": {_TYPE_NAME}"), re.compile(rf"as {_TYPE_NAME}")
+_CAST_OPERATOR = re.compile(rf": {_TYPE_NAME}")
+_CAST_FUNCTION_END = re.compile(rf"as {_TYPE_NAME}")
 # The type of an option's values, by the noun that describes its domain, as in "an integer of 1 or more".
 _TYPE_BY_DOMAIN = {"integer": BIGINT, "number": DOUBLE, "list": DuckDBPyType("VARCHAR[]")}
 
@@ -38,7 +39,8 @@ def infer_schemas(cursor: Cursor, statement: Statement) -> tuple[pa.Schema, dict
 
 def build_parameter_schema(cursor: Cursor, statement: Statement, resolved_types: dict[str, DuckDBPyType]) -> pa.Schema:
     """The server accepts values of any type, but the JDBC driver can send only those of this schema."""
-    names, guessed_types = statement.parameter_names, _guess_parameter_types(cursor, statement.normalized_sql)
+    names = statement.parameter_names
+    guessed_types = _guess_parameter_types(cursor, statement.normalized_sql)
     sql_types = [resolved_types.get(name, guessed_types.get(fold_case(name), VARCHAR)) for name in names]
     # Arrow has HUGEINT, the type of every integer sum, as a decimal.
     sql_types = [BIGINT if sql_type.id in ("hugeint", "uhugeint") else sql_type for sql_type in sql_types]
@@ -55,7 +57,8 @@ def _fetch_arrow_types(cursor: Cursor, sql_types: list[DuckDBPyType]) -> list[pa
 
 def _guess_parameter_types(cursor: Cursor, sql: str) -> dict[str, DuckDBPyType]:
     """DuckDB stops at the first parameter whose type is ambiguous, so the rest are typed by their adjacent tokens."""
-    types, positions = {}, itertools.count(1)
+    types = {}
+    positions = itertools.count(1)
     for marker in _MARKER.finditer(sql):
         name = marker[1] or marker[2] or str(next(positions))
         *_, keyword, operator = ["", *sql[max(marker.start() - 100, 0) : marker.start()].split()]

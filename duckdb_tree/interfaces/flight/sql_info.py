@@ -123,7 +123,8 @@ def build_sql_info(requested_codes: Sequence[int], read_only: bool, limits: Serv
 
 def _create_union_array(values: list[object]) -> pa.UnionArray:
     values_by_type: dict[type, list[object]] = {python_type: [] for python_type in _UNION_FIELDS}
-    type_codes, offsets = [], []
+    type_codes = []
+    offsets = []
     for value in values:
         type_codes.append([*_UNION_FIELDS].index(type(value)))
         offsets.append(len(values_by_type[type(value)]))

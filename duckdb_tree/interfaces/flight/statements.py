@@ -94,7 +94,8 @@ def _get_type_name(parsed: Any) -> str:
 
 def _normalize_sql(sql: str) -> str:
     """Return the tokens in lower case, each followed by a space."""
-    encoded_sql, tokens = sql.encode(), []
+    encoded_sql = sql.encode()
+    tokens = []
     for offset, token_type in duckdb.tokenize(sql):
         if token_type == duckdb.token_type.string_const:
             tokens.append(b"''")

@@ -5,9 +5,24 @@ from typing import Any
 import pyarrow as pa
 
 # Values of the protocol's enums.
-_BIT, _TINYINT, _BIGINT, _VARBINARY, _DECIMAL, _INTEGER, _SMALLINT, _REAL, _DOUBLE = -7, -6, -5, -3, 3, 4, 5, 7, 8
-_DATETIME, _INTERVAL, _VARCHAR, _DATE, _TIME, _TIMESTAMP = 9, 10, 12, 91, 92, 93
-_NULLABLE, _SEARCHABLE_BASIC, _SEARCHABLE_FULL = 1, 2, 3
+_BIT = -7
+_TINYINT = -6
+_BIGINT = -5
+_VARBINARY = -3
+_DECIMAL = 3
+_INTEGER = 4
+_SMALLINT = 5
+_REAL = 7
+_DOUBLE = 8
+_DATETIME = 9
+_INTERVAL = 10
+_VARCHAR = 12
+_DATE = 91
+_TIME = 92
+_TIMESTAMP = 93
+_NULLABLE = 1
+_SEARCHABLE_BASIC = 2
+_SEARCHABLE_FULL = 3
 
 _SCHEMA = pa.schema(
     [

@@ -48,7 +48,8 @@ def load_table(
     session.check_session_valid()
     catalog, schema = session.cursor.execute("SELECT current_database(), current_schema()").fetchall()[0]
     table = TablePath(table.catalog or catalog, table.schema or schema, table.name)
-    is_temporary, qualified_name = fold_case(table.catalog) == "temp", format_qualified_name(*table)
+    is_temporary = fold_case(table.catalog) == "temp"
+    qualified_name = format_qualified_name(*table)
     if is_temporary and not session.is_persistent:
         raise TreeError(f"temporary table {table.name!r} requires a session", "upload to a persistent table")
     session.has_state |= is_temporary

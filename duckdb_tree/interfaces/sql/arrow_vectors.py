@@ -50,7 +50,9 @@ def create_logical_type(arrow_type: pa.DataType) -> int:
 def read_arguments(chunk: int) -> list[pa.Array]:
     """Return a copy of each vector of a data chunk."""
     _, options = _open_connection()
-    count, schema, array = api.data_chunk_get_column_count(chunk), _ArrowSchema(), _ArrowArray()
+    count = api.data_chunk_get_column_count(chunk)
+    schema = _ArrowSchema()
+    array = _ArrowArray()
     types = [api.vector_get_column_type(api.data_chunk_get_vector(chunk, index)) for index in range(count)]
     error = api.to_arrow_schema(options, (c_void_p * count)(*types), (c_char_p * count)(*[b"_"] * count), count, schema)
     for logical_type in types:
@@ -92,7 +94,8 @@ def _reference_arrays(columns: list[tuple[pa.Array, int]]) -> None:
     """Make each vector refer to the conversion of its array. The arrays have equal lengths."""
     if not columns:
         return
-    array, chunk = _ArrowArray(), c_void_p()
+    array = _ArrowArray()
+    chunk = c_void_p()
     batch = pa.record_batch([values for values, _ in columns], [f"_{index}" for index in range(len(columns))])
     batch._export_to_c(ctypes.addressof(array))
     _raise_if_error(api.data_chunk_from_arrow(_open_connection()[0], array, _convert_schema(batch.schema), chunk))
@@ -103,7 +106,8 @@ def _reference_arrays(columns: list[tuple[pa.Array, int]]) -> None:
 
 @functools.cache
 def _convert_schema(arrow_schema: pa.Schema) -> c_void_p:
-    schema, converted_schema = _ArrowSchema(), c_void_p()
+    schema = _ArrowSchema()
+    converted_schema = c_void_p()
     arrow_schema._export_to_c(ctypes.addressof(schema))
     _raise_if_error(api.schema_from_arrow(_open_connection()[0], schema, converted_schema))
     return converted_schema
@@ -112,7 +116,10 @@ def _convert_schema(arrow_schema: pa.Schema) -> c_void_p:
 @functools.cache
 def _open_connection() -> tuple[c_void_p, c_void_p]:
     """Return a connection to an empty database, and its Arrow options. A function gets no handle of the caller's."""
-    config, database, connection, options = c_void_p(), c_void_p(), c_void_p(), c_void_p()
+    config = c_void_p()
+    database = c_void_p()
+    connection = c_void_p()
+    options = c_void_p()
     api.create_config(config)
     api.set_config(config, b"threads", b"1")
     api.open_ext(None, database, config, None)

@@ -16,8 +16,16 @@ class TypeId(IntEnum):
     BOOLEAN, TINYINT, SMALLINT, INTEGER, BIGINT, UTINYINT, USMALLINT, UINTEGER, UBIGINT = range(1, 10)
     FLOAT, DOUBLE, TIMESTAMP, DATE, TIME, INTERVAL, HUGEINT, VARCHAR = range(10, 18)
     DECIMAL, TIMESTAMP_S, TIMESTAMP_MS, TIMESTAMP_NS, ENUM = range(19, 24)
-    STRUCT, UUID, BIT, TIME_TZ, TIMESTAMP_TZ, UHUGEINT, ANY = 25, 27, 29, 30, 31, 32, 34
-    SQLNULL, TIME_NS, TIMESTAMP_TZ_NS = 36, 39, 42
+    STRUCT = 25
+    UUID = 27
+    BIT = 29
+    TIME_TZ = 30
+    TIMESTAMP_TZ = 31
+    UHUGEINT = 32
+    ANY = 34
+    SQLNULL = 36
+    TIME_NS = 39
+    TIMESTAMP_TZ_NS = 42
 
 
 class ExtensionDescriptor(ctypes.Structure):
@@ -44,7 +52,10 @@ DescribeCallback = CFUNCTYPE(c_int32, POINTER(ExtensionDescriptor))
 EntryCallback = CFUNCTYPE(c_bool, c_void_p, POINTER(ExtensionAccess))
 ExecuteCallback = CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)  # function info, input chunk, output vector
 
-_HANDLE, _INDEX, _ENUM, _HANDLE_POINTER = c_void_p, c_uint64, c_int32, POINTER(c_void_p)
+_HANDLE = c_void_p
+_INDEX = c_uint64
+_ENUM = c_int32
+_HANDLE_POINTER = POINTER(c_void_p)
 
 # Each function's result type, then its parameter types.
 SIGNATURES: dict[str, tuple[Any, ...]] = {

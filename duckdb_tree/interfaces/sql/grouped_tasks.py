@@ -31,7 +31,8 @@ class GroupedResult:
     """The concatenated `parts`. Like each of them, it has the `__len__` and `slice` of a pyarrow.Table."""
 
     def __init__(self, parts: Iterable[Any], row_count_by_key: Mapping[GroupKey, int]) -> None:
-        self._parts, self._keys = list(filter(len, parts)), pa.array(row_count_by_key, pa.string())
+        self._parts = list(filter(len, parts))
+        self._keys = pa.array(row_count_by_key, pa.string())
         self._part_offsets = np.cumsum([0, *map(len, self._parts)])
         self._group_stops = np.cumsum(list(row_count_by_key.values()))
 
@@ -57,9 +58,11 @@ class GroupedResult:
         return self._part_offsets.item(-1)
 
     def slice(self, offset: int, length: int) -> pa.Table:
-        tables, (first, last) = [], self._part_offsets.searchsorted([offset, offset + length - 1], side="right") - 1
+        tables = []
+        first, last = self._part_offsets.searchsorted([offset, offset + length - 1], side="right") - 1
         for index in range(first, last + 1):
-            start, part = self._part_offsets.item(index), self._parts[index]
+            start = self._part_offsets.item(index)
+            part = self._parts[index]
             first_row = max(offset - start, 0)
             tables.append(pa.table(part.slice(first_row, min(offset + length - start, len(part)) - first_row)))
         return pa.concat_tables(tables)
@@ -83,7 +86,10 @@ class _GroupedTask[Rows](ABC):
         *,
         needs_rows: bool = True,
     ) -> None:
-        self._model, self._groups, self._create_task, self._context = model, groups, create_task, context
+        self._model = model
+        self._groups = groups
+        self._create_task = create_task
+        self._context = context
         self._needs_rows = needs_rows
         self._tasks: dict[int, Any] = {}
         self._pending: list[Rows] = []
@@ -177,7 +183,8 @@ class GroupedLeafTask(_GroupedTask[tuple[Array, ...]]):
         weight: Any,
     ) -> None:
         super().__init__(model, groups, create_task, context)
-        self._target_reader, self._reader_lock = TargetReader(model, weight), threading.Lock()
+        self._target_reader = TargetReader(model, weight)
+        self._reader_lock = threading.Lock()
         self._predictor: GroupedPredictor | None = None
         # The last element of each is for NO_GROUP.
         self._is_selected, self._has_rows = np.zeros((2, len(model.keys) + 1), bool)
@@ -190,7 +197,8 @@ class GroupedLeafTask(_GroupedTask[tuple[Array, ...]]):
         if not (is_selected := self._is_selected[groups]).any():
             return
         if not is_selected.all():  # the other rows' targets may be invalid
-            chunk, groups = chunk.take_rows(is_selected.nonzero()[0]), groups[is_selected]
+            chunk = chunk.take_rows(is_selected.nonzero()[0])
+            groups = groups[is_selected]
         with self._reader_lock:
             self._has_rows[groups] = True
             targets, rows = self._target_reader.read_targets(chunk)
@@ -205,7 +213,8 @@ class GroupedLeafTask(_GroupedTask[tuple[Array, ...]]):
 
     def _distribute_rows(self, parts: list[tuple[Array, ...]]) -> None:
         leaves, groups, actual, weights = map(np.concatenate, zip(*parts, strict=True))
-        order, labels = _sort_groups(groups), self._target_reader.labels.copy()
+        order = _sort_groups(groups)
+        labels = self._target_reader.labels.copy()
         leaves -= self._model.nodes.roots.astype(np.uint32)[groups]
         for group, rows in self._iter_batches(groups[order]):
             with self._use_task(group) as task:

@@ -142,7 +142,8 @@ class Scope:
     def add_job(self, job: Job, key: object = None) -> int:
         """Return the id under which `job` is available until the scope closes."""
         job_id = _generate_id()
-        _jobs[job_id], self.job_id_by_key[key or job_id] = job, job_id
+        _jobs[job_id] = job
+        self.job_id_by_key[key or job_id] = job_id
         return job_id
 
     def poll_jobs(self, jobs: list[Job]) -> None:

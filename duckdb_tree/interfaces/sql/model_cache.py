@@ -41,7 +41,8 @@ class LoadedModel:
         return last_predictor[1]
 
     def get_explainer(self, fields: list[Field]) -> Explainer:
-        predictor, explainer = self.get_predictor(fields), self._last_explainer
+        predictor = self.get_predictor(fields)
+        explainer = self._last_explainer
         if explainer is None or explainer.predictor is not predictor:
             self._last_explainer = explainer = Explainer(predictor)
         return explainer

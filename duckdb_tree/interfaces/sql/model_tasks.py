@@ -39,7 +39,8 @@ class ModelTask:
     """Finds a model in the cache, or collects its nodes. They are validated on first use, since no row may need it."""
 
     def __init__(self, key: ModelKey, context: ExecutionContext | None = None) -> None:
-        self._key, self._context = key, context or ExecutionContext()
+        self._key = key
+        self._context = context or ExecutionContext()
         self._loaded = model_cache.find_model(key)
         self._reader = NodeTableReader()
         self._checksum = self._byte_count = 0
@@ -100,7 +101,8 @@ class ModelTask:
         predictor.model.require_classifier()
         if isinstance(predictor, GroupedPredictor):
             offsets, classes, probabilities = predictor.predict_class_entries(chunk)
-            keys, mask = predictor.model.class_labels.take(classes), pa.array(np.diff(offsets) == 0)
+            keys = predictor.model.class_labels.take(classes)
+            mask = pa.array(np.diff(offsets) == 0)
             return pa.MapArray.from_arrays(pa.array(offsets), keys, pa.array(probabilities), mask=mask)
         probabilities = predictor.predict_values(chunk)
         class_count = probabilities.shape[1]
@@ -111,7 +113,8 @@ class ModelTask:
     def predict_probability(self, chunk: Chunk, labels: pa.Array) -> pa.Array:
         """Return the probability of each row's label, or NULL where the label is NULL."""
         predictor = self.get_predictor(chunk)
-        model, encoded = predictor.model, normalize_array(labels).dictionary_encode(null_encoding="encode")
+        model = predictor.model
+        encoded = normalize_array(labels).dictionary_encode(null_encoding="encode")
         model.require_classifier()
         classes = [0 if label is None else model.find_class_index(label) for label in encoded.dictionary.to_pylist()]
         requested_classes = np.array(classes, np.uint32)[encoded.indices.to_numpy()]

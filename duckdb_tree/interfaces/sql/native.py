@@ -149,7 +149,9 @@ def _load_extension(extension_info: int, access: Any) -> bool:
 @c_api.DescribeCallback
 def _describe_extension(descriptor_pointer: Any) -> int:
     descriptor = descriptor_pointer.contents
-    descriptor.version, descriptor.name = 1, b"duckdb_tree"
-    descriptor.extension_version, descriptor.api_version = b"", b"v1.5.0"
+    descriptor.version = 1
+    descriptor.name = b"duckdb_tree"
+    descriptor.extension_version = b""
+    descriptor.api_version = b"v1.5.0"
     descriptor.entry_capi_v1 = c_api.get_function_address(_load_extension)
     return 0

@@ -119,7 +119,8 @@ def prepare_kernel(job: Job, output_kind: int, chunk: int) -> tuple[int, int, li
 
 def _create_label_lookup(model: Model, output_kind: int, chunk: int) -> _LabelLookup:
     """Cover the labels in `chunk` and all that the model resolved before. Raises TreeError for an unknown label."""
-    views, dictionary = create_column_views([_LABEL_FIELD], [0], [True]), CategoryDictionary(1)
+    views = create_column_views([_LABEL_FIELD], [0], [True])
+    dictionary = CategoryDictionary(1)
     class_by_label_id = np.empty(0, np.uint32)
     if output_kind == PROBABILITY:
         vector = api.data_chunk_get_vector(chunk, 2)
@@ -137,7 +138,8 @@ def _create_label_lookup(model: Model, output_kind: int, chunk: int) -> _LabelLo
 
 def _encode_class_labels(model: Model) -> _ClassLabels:
     encoded_labels = [label.encode() for label in model.classes]
-    strings, offset = bytearray(), 0
+    strings = bytearray()
+    offset = 0
     for label in encoded_labels:
         payload = label if len(label) <= MAX_INLINE_STRING_LENGTH else bytes(4) + offset.to_bytes(8, sys.byteorder)
         strings += len(label).to_bytes(4, sys.byteorder) + payload.ljust(MAX_INLINE_STRING_LENGTH, b"\0")
@@ -151,10 +153,12 @@ def _compile_kernel(arguments_type_name: str) -> Any:
     """The kernel falls back to Python, which prepares it again, for another job, a larger chunk or a new label."""
 
     def execute_function(function_info: int, chunk: int, output: int) -> None:
-        state, row_count = _get_state(function_info), _get_chunk_size(chunk)
+        state = _get_state(function_info)
+        row_count = _get_chunk_size(chunk)
         if not row_count:
             return
-        job_ids, job_id = get_vector_data(_get_argument(chunk, 0)), load_element(np.int64, state, JOB_ID_WORD)
+        job_ids = get_vector_data(_get_argument(chunk, 0))
+        job_id = load_element(np.int64, state, JOB_ID_WORD)
         differing_bits = 0
         for row in range(row_count):
             differing_bits |= load_element(np.int64, job_ids, row) ^ job_id
@@ -174,11 +178,16 @@ def _predict_chunk(arguments: _KernelArguments, chunk: int, row_count: int, outp
     if find_view_with_value(arguments.incompatible_views, row_count) >= 0:
         return False
     bind_vectors(_get_argument(chunk, 1), arguments.scratch.column_views)
-    class_count, labels, output_kind = arguments.model.node_values.shape[1], arguments.labels, arguments.output_kind
-    classes, requested_classes = arguments.classes[:0], arguments.classes[:0]
-    values, text_vector = arguments.label_lookup.label_ids[:0], output
+    class_count = arguments.model.node_values.shape[1]
+    labels = arguments.labels
+    output_kind = arguments.output_kind
+    classes = arguments.classes[:0]
+    requested_classes = arguments.classes[:0]
+    values = arguments.label_lookup.label_ids[:0]
+    text_vector = output
     if output_kind == LABEL:
-        classes, text_vector = arguments.classes[:row_count], get_struct_child(output, 0)
+        classes = arguments.classes[:row_count]
+        text_vector = get_struct_child(output, 0)
     elif output_kind == _REGRESSION_VALUE:
         values = view_array(np.float64, get_vector_data(get_struct_child(output, 2)), row_count)
         text_vector = get_struct_child(output, 0)
@@ -196,7 +205,8 @@ def _predict_chunk(arguments: _KernelArguments, chunk: int, row_count: int, outp
         list_entries = view_array(np.int64, get_vector_data(output), 2 * row_count)
         for row in range(row_count):
             list_entries[2 * row], list_entries[2 * row + 1] = row * class_count, class_count  # offset and length
-        classes, text_vector = arguments.classes, get_struct_child(_get_list_child(output), 0)
+        classes = arguments.classes
+        text_vector = get_struct_child(_get_list_child(output), 0)
         value_vector = get_struct_child(_get_list_child(output), 1)
         values = view_array(np.float64, get_vector_data(value_vector), row_count * class_count)
 
@@ -222,10 +232,12 @@ def _predict_outputs(
     if groups is None:
         predict_rows(arguments.model, arguments.scratch, row_count, outputs)
         return len(outputs.values)
-    is_map, row_groups = arguments.output_kind == PROBABILITIES, arguments.row_groups[:row_count]
+    is_map = arguments.output_kind == PROBABILITIES
+    row_groups = arguments.row_groups[:row_count]
     entry_count = predict_grouped_rows(groups, arguments.model, arguments.scratch, row_groups, outputs)
     if is_map:
-        list_entries, offset = view_array(np.int64, get_vector_data(output), 2 * row_count), 0
+        list_entries = view_array(np.int64, get_vector_data(output), 2 * row_count)
+        offset = 0
         for row in range(row_count):
             list_entries[2 * row], list_entries[2 * row + 1] = offset, groups.groups[row_groups[row]].output_count
             offset += list_entries[2 * row + 1]
@@ -252,7 +264,8 @@ def _nullify_unmodeled_rows(row_groups: Array, vector: int) -> None:
 @jit_inline
 def _look_up_labels(lookup: _LabelLookup, label_vector: int, requested_classes: Array, output: int) -> bool:
     """Fill `requested_classes`, and make `output` NULL where the label is. Return False at an unknown label."""
-    view, label_ids = lookup.column_views[0], lookup.label_ids[: len(requested_classes)]
+    view = lookup.column_views[0]
+    label_ids = lookup.label_ids[: len(requested_classes)]
     view.values_address, view.validity_address = get_vector_data(label_vector), get_vector_validity(label_vector)
     if read_column(view, to_int64(0), to_int64(0), lookup.hash_table, FALSE, label_ids):
         _make_validity_writable(output)

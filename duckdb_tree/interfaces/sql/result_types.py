@@ -60,7 +60,8 @@ def choose_target_field(row_type: str, target: Any, task: Any, categorical: Any)
     columns = parse_row_type(row_type)
     if (index := find_column_indices([str(target)], columns)[0]) is None:
         return "__tree_text"
-    column, categorical_names = columns[index], categorical if isinstance(categorical, list) else []
+    column = columns[index]
+    categorical_names = categorical if isinstance(categorical, list) else []
     if task is not None:
         is_regression = str(task).lower() == "regression"
     else:

@@ -52,7 +52,9 @@ def _format_complement(texts: set[str]) -> str:
 
 def parse_row_type(row_type: str) -> list[Column]:
     """Return the columns in the `typeof` of a source's row, without those that the macros add."""
-    columns, depth, start = [], 0, len("STRUCT(")
+    columns = []
+    depth = 0
+    start = len("STRUCT(")
     for token in _TYPE_TOKEN.finditer(row_type):
         depth += (token[0] == "(") - (token[0] == ")")
         if (token[0], depth) in ((",", 1), (")", 0)) and (field := _STRUCT_FIELD.match(row_type, start, token.start())):

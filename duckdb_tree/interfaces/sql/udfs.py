@@ -28,7 +28,9 @@ from duckdb_tree.interfaces.sql.tasks import Call, create_task
 if TYPE_CHECKING:
     from duckdb_tree.data.arrow import ArrowChunk
 
-_ANY, _BIGINT, _VARCHAR = pa.null(), pa.int64(), pa.string()
+_ANY = pa.null()
+_BIGINT = pa.int64()
+_VARCHAR = pa.string()
 
 
 class Udf(NamedTuple):
@@ -86,7 +88,8 @@ def _open_model(
     from duckdb_tree.interfaces.sql.model_cache import ModelKey
     from duckdb_tree.interfaces.sql.model_tasks import ModelTask
 
-    scope, key = _prepare_scope(scope_id, thread_count), ModelKey(node_type, int(checksum or 0) % 2**64, time_zone)
+    scope = _prepare_scope(scope_id, thread_count)
+    key = ModelKey(node_type, int(checksum or 0) % 2**64, time_zone)
     with scope.lock:
         if key in scope.job_id_by_key:
             return scope.job_id_by_key[key]
@@ -99,7 +102,8 @@ def _open_model(
 def _map_jobs(function: Callable[..., pa.Array], job_ids: pa.Array, *arguments: pa.Array) -> pa.Array:
     """Call `function(job, *arguments)` on the rows of each job, and return the results in the order of the rows."""
     arrays = [_get_array(argument) for argument in arguments]
-    groups, results = jobs.group_rows_by_job(np.asarray(job_ids)), []
+    groups = jobs.group_rows_by_job(np.asarray(job_ids))
+    results = []
     for job_id, rows in groups:
         with use_job(job_id) as job:
             results.append(function(job, *(array if rows is None else array.take(rows) for array in arrays)))
@@ -139,7 +143,8 @@ def _append_nodes(job: Job, nodes: pa.Array, hashes: pa.Array) -> pa.Array:
 
 def _poll_jobs(job_ids: pa.Array, appended_row_counts: pa.Array) -> pa.Array:
     """Return the row count of each job's result, or NULL until it is ready. Only a first poll has appended counts."""
-    ids, row_counts = job_ids.to_pylist(), []
+    ids = job_ids.to_pylist()
+    row_counts = []
     for job_id, expected_count in zip(ids, appended_row_counts.to_pylist(), strict=True):
         with use_job(job_id) as job:
             if expected_count not in (None, job.appended_row_count):

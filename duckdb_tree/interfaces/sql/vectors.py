@@ -79,14 +79,16 @@ class VectorChunk:
     """A struct vector, valid during the call that received it."""
 
     def __init__(self, vector: int, row_count: int) -> None:
-        self._vector, self._row_count = vector, row_count
+        self._vector = vector
+        self._row_count = row_count
 
     def __len__(self) -> int:
         return self._row_count
 
     def take_rows(self, row_indices: Array) -> VectorChunk:
         """Return a copy of some rows, which outlives the call."""
-        row_count, struct_type = len(row_indices), api.vector_get_column_type(self._vector)
+        row_count = len(row_indices)
+        struct_type = api.vector_get_column_type(self._vector)
         chunk = VectorChunk(api.create_vector(struct_type, row_count), row_count)
         weakref.finalize(chunk, api.destroy_vector, ctypes.c_void_p(chunk._vector)).atexit = False
         c_api.destroy_type(struct_type)

@@ -42,7 +42,8 @@ from duckdb_tree.runtime.jit import Array, jit_inline, jit_internal, jit_kernel,
 
 # Each output's estimated sums over all rows, and a factor that compensates for probabilities that are clipped at 1.
 SAMPLING_DTYPE = np.dtype([(name, np.float64) for name in ("residual_sum", "hessian_sum", "correction")])
-_MIN_CORRECTION, _MAX_CORRECTION = 0.5, 1024.0
+_MIN_CORRECTION = 0.5
+_MAX_CORRECTION = 1024.0
 _HESSIAN_FRACTION = 0.25  # of the sampling probabilities
 _MIN_RELATIVE_PROBABILITY = 1 / 16
 

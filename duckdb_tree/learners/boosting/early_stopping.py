@@ -16,7 +16,8 @@ from duckdb_tree.runtime.jit import Array
 
 _MIN_ROUND_LIMIT = 200  # however many classes share MAX_SELECTED_TREES
 # An improvement counts if it exceeds one of these fractions: of the improvement so far, or of the remaining loss.
-_MIN_FRACTION_OF_GAIN, _MIN_FRACTION_OF_LOSS = 1e-4, 5e-3
+_MIN_FRACTION_OF_GAIN = 1e-4
+_MIN_FRACTION_OF_LOSS = 5e-3
 _REMAINING_GAIN_FACTOR = 1.5  # further rounds gain at most this many times what the last half of the rounds did
 _TYPICAL_ROUND_COUNT = 200  # for the progress
 

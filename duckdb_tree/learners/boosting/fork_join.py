@@ -16,7 +16,9 @@ from duckdb_tree.runtime.numba_internals import intrinsic, types
 
 STOPPED = -1
 _STRIDE = 16  # between counters, which keeps each in its own cache line
-_STEP, _COMPLETED_COUNT, _CLAIMED_STEPS = 0, _STRIDE, 2 * _STRIDE
+_STEP = 0
+_COMPLETED_COUNT = _STRIDE
+_CLAIMED_STEPS = 2 * _STRIDE
 _SPINS_PER_YIELD = 1024
 
 if sys.platform == "win32":

@@ -12,7 +12,8 @@ from duckdb_tree.learners.boosting.hyperparameters import Hyperparameters
 from duckdb_tree.learners.boosting.run import Problem, Run
 from duckdb_tree.model.tree import LEAF
 
-_MIN_LEARNING_RATE, _MAX_LEARNING_RATE = 1e-6, 0.3
+_MIN_LEARNING_RATE = 1e-6
+_MAX_LEARNING_RATE = 0.3
 _TRIAL_ROWS = 20_000
 _CHANCE_GAIN = 10  # the best split of pure noise seldom gains more than this many times what one row's error is worth
 

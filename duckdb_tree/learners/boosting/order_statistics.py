@@ -8,7 +8,8 @@ from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.jit import Array
 from duckdb_tree.runtime.sorting import ROW_INDEX_MASK, flip_negative_bits, sort_rows
 
-MIN_KEY, MAX_KEY = -(2**63), 2**63 - 1
+MIN_KEY = -(2**63)
+MAX_KEY = 2**63 - 1
 _DIGIT_BITS = 8
 _DIGITS = np.arange(1 << _DIGIT_BITS)
 

@@ -31,8 +31,10 @@ from duckdb_tree.training.splitting.types import SplitParameters, create_feature
 _SUM_BITS = 60
 _ABSENT_CLASS_ROWS = 0.5  # what a class counts as in a fold without it
 _MAX_PENDING_COUNT = 32
-_THRESHOLD_CANDIDATE_COUNT, _RANDOM_THRESHOLD_COUNT = 24, 2
-_TOTAL_TOLERANCE, _MAX_TOTAL_ITERATIONS = 0.002, 20
+_THRESHOLD_CANDIDATE_COUNT = 24
+_RANDOM_THRESHOLD_COUNT = 2
+_TOTAL_TOLERANCE = 0.002
+_MAX_TOTAL_ITERATIONS = 20
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,8 @@ from duckdb_tree.training.objective.target import Target
 _MAX_FOLD_COUNT = 5
 _MAX_VALIDATION_ROWS = 100_000
 _SUFFICIENT_VALIDATION_ROWS = 4_000  # below this, further folds are validated too
-_ROWS_PER_OUTLIER, _MAX_OUTLIER_COUNT = 200, 4
+_ROWS_PER_OUTLIER = 200
+_MAX_OUTLIER_COUNT = 4
 
 
 def choose_folds(shards: Shards, row_count: int, options: Options) -> list[KeyRange]:

@@ -22,7 +22,9 @@ EMPTY_SCORE = 1e-300  # of a branch without rows: it adds nothing, and differs f
 MAX_VALUE_BITS = 30  # of a term's multiplier
 
 # Work is counted in operations on one condition. These are the costs relative to one term.
-_STATISTIC_WORK, _LOGARITHM_WORK, _PASS_WORK = 5, 16, 16
+_STATISTIC_WORK = 5
+_LOGARITHM_WORK = 16
+_PASS_WORK = 16
 
 
 class SampleBitmaps(NamedTuple):
@@ -48,7 +50,8 @@ def create_terms(values: Array, first_row: int) -> Array:
     A word has a term for its minimum, and one for each bit plane of the excess. So sorted values need few terms.
     """
     padding = first_row % 64, -(first_row + len(values)) % 64
-    is_member, values = np.pad(np.ones(len(values), np.bool_), padding), np.pad(values, padding, "edge").reshape(-1, 64)
+    is_member = np.pad(np.ones(len(values), np.bool_), padding)
+    values = np.pad(values, padding, "edge").reshape(-1, 64)
     minimums = values.min(axis=1)
     excess = (values - minimums[:, None]).ravel()
     planes = 1 << np.arange(int(excess.max()).bit_length())
@@ -66,17 +69,25 @@ def score_branches(sample: SampleBitmaps, path: Array, counts: Array, sums: Arra
     A branch with too few rows scores -inf. `counts` is int64 (condition_count,) scratch, and `sums` is float64
     (SUM_COUNT, branch_count).
     """
-    words, condition_count, work = sample.words, len(counts), _PASS_WORK
+    words = sample.words
+    condition_count = len(counts)
+    work = _PASS_WORK
     for role in range(_VALUE):
         for branch in range(len(scores)):
             sums[role, branch] = 0.0
-    targets, weights, row_counts, majorities = sums[TARGET], sums[WEIGHT], sums[sample.row_count_role], sums[_MAJORITY]
-    values, right_values = sums[_VALUE], sums[_VALUE, condition_count:]
+    targets = sums[TARGET]
+    weights = sums[WEIGHT]
+    row_counts = sums[sample.row_count_role]
+    majorities = sums[_MAJORITY]
+    values = sums[_VALUE]
+    right_values = sums[_VALUE, condition_count:]
     for statistic in sample.statistics:
         term_count = 0
         for index in range(statistic.start, statistic.stop):
             term = sample.terms[index]
-            mask, multiplier, word = term.mask, term.multiplier, words[term.word]
+            mask = term.mask
+            multiplier = term.multiplier
+            word = words[term.word]
             for branch in path:
                 mask &= word[branch] if branch < condition_count else ~word[branch - condition_count]
             if mask:
@@ -88,7 +99,8 @@ def score_branches(sample: SampleBitmaps, path: Array, counts: Array, sums: Arra
         if not term_count:
             continue
         work += term_count + _STATISTIC_WORK + _LOGARITHM_WORK * sample.is_entropy
-        total, scale = counts[0], statistic.scale
+        total = counts[0]
+        scale = statistic.scale
         for condition in range(condition_count):
             values[condition], right_values[condition] = counts[condition] * scale, (total - counts[condition]) * scale
         for branch in range(len(scores) if statistic.roles >> TARGET and sample.error_weight else 0):

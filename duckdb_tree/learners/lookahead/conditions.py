@@ -41,7 +41,8 @@ def count_value_bins(layout: Record) -> int:
 
 def estimate_condition_count(feature_layout: Array) -> int:
     """Return about how many conditions `iter_feature_conditions` yields for all features."""
-    bin_counts, has_missing = feature_layout["bin_count"], feature_layout["missing_bin"] >= 0
+    bin_counts = feature_layout["bin_count"]
+    has_missing = feature_layout["missing_bin"] >= 0
     threshold_counts = np.minimum(bin_counts - 1, len(_QUANTILES)) * (1 + has_missing)
     subset_counts = 2 ** np.clip(bin_counts - 1, 0, MAX_EXHAUSTIVE_CATEGORIES) - 1
     return int(np.where(feature_layout["category_count"], subset_counts, threshold_counts).sum())
@@ -76,7 +77,8 @@ def interleave_items[Item](iterables: Iterable[Iterable[Item]]) -> Iterator[Item
 
 
 def _get_condition(tree: Tree, node: int, binnings: Sequence[FeatureBinning]) -> Condition:
-    feature, child = tree.feature.item(node), tree.first_child.item(node)
+    feature = tree.feature.item(node)
+    child = tree.first_child.item(node)
     binning = binnings[feature]
     missing_bins = (binning.bin_count - 1,) if binning.has_missing and tree.takes_missing[child] else ()
     if tree.split_kind[node] == CATEGORICAL:
@@ -91,7 +93,8 @@ def _iter_thresholds(feature: int, missing_bin: int, bins: Array) -> Iterator[Co
     values = np.sort(bins[bins != missing_bin].astype(np.int32))
     if not len(values):
         return
-    has_missing, distinct = len(values) < len(bins), values[np.diff(values, append=values[-1]) > 0]
+    has_missing = len(values) < len(bins)
+    distinct = values[np.diff(values, append=values[-1]) > 0]
     if has_missing:
         yield Condition(feature, missing_bin - 1)
     quantiles = [array[(_QUANTILES * len(array)).astype(np.int64)] for array in (values, distinct) if len(array)]

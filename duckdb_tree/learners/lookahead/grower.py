@@ -22,7 +22,8 @@ MAX_PLANNED_LEAVES = 32  # a larger tree is greedy below these
 # These apply to a tree that will be pruned. docs/lookahead.md says how they were chosen.
 _ERROR_WEIGHT = 1.5  # of the misclassified weight, which is added to the impurity
 _CLASS_SPLIT_COST, _REGRESSION_SPLIT_COST = 4.0, 12.0  # in units of a row's mean loss
-_BITS_PER_PLANNED_LEAF, _BITS_PER_EXTRA_LEAF = 2.5, 9.0
+_BITS_PER_PLANNED_LEAF = 2.5
+_BITS_PER_EXTRA_LEAF = 9.0
 _ERROR_Z_SCORE = 2.0
 _MIN_IMPURITY = 1e-30
 
@@ -36,7 +37,10 @@ class LookaheadGrower:
 
     def grow_tree(self, index: int, total_count: int) -> Tree:
         """Return an unpruned tree. `index` and `total_count` only scale the progress."""
-        sampler, grower, options, metadata = self.sampler, self.grower, self.options, self.grower.metadata
+        sampler = self.sampler
+        grower = self.grower
+        options = self.options
+        metadata = self.grower.metadata
         assert metadata.target
         root_sums = sampler.draw_samples([0])
         [greedy_tree] = grower.grow_trees(sampler.prepare_splitter(), root_sums, 2 * index, 2 * total_count)
@@ -44,13 +48,16 @@ class LookaheadGrower:
         if max_leaves <= 2 or greedy_tree.node_count == 1:
             return greedy_tree
 
-        binnings, distinct_values = list(metadata.binnings), {}
+        binnings = list(metadata.binnings)
+        distinct_values = {}
         for feature, binning in enumerate(binnings):
             if binning.is_presorted:
                 values = distinct_values[feature] = self.query(LookaheadRows.get_distinct_values, feature)
                 binnings[feature] = replace(binning, is_presorted=False, min_values=values, max_values=values)
-        layout, row_count = create_feature_layout(binnings), greedy_tree.row_count.item(0)
-        baseline, is_pruned = prune_tree(greedy_tree, metadata, options), options.prune != "none"
+        layout = create_feature_layout(binnings)
+        row_count = greedy_tree.row_count.item(0)
+        baseline = prune_tree(greedy_tree, metadata, options)
+        is_pruned = options.prune != "none"
         error_weight = _ERROR_WEIGHT if is_pruned and metadata.target.classes else 0.0
         refiner = PlanRefiner(self.query, grower, metadata.target, layout, greedy_tree.impurity.item(0), error_weight)
         cost_in_rows = is_pruned * (_CLASS_SPLIT_COST if metadata.target.classes else _REGRESSION_SPLIT_COST)
@@ -79,9 +86,11 @@ def _sum_impurity(tree: Tree) -> float:
 
 def _is_significant(candidate: Tree, baseline: Tree) -> bool:
     """Whether `candidate` has less log loss or fewer errors than `baseline`, by more than a search gains on noise."""
-    leaf_count, extra_leaf_count = (candidate.node_count + 1) // 2, (candidate.node_count - baseline.node_count) // 2
+    leaf_count = (candidate.node_count + 1) // 2
+    extra_leaf_count = (candidate.node_count - baseline.node_count) // 2
     min_bits = _BITS_PER_PLANNED_LEAF * min(leaf_count, MAX_PLANNED_LEAVES) + _BITS_PER_EXTRA_LEAF * extra_leaf_count
-    (bits, error_count), (baseline_bits, baseline_error_count) = _measure_fit(candidate), _measure_fit(baseline)
+    bits, error_count = _measure_fit(candidate)
+    baseline_bits, baseline_error_count = _measure_fit(baseline)
     min_errors = _ERROR_Z_SCORE * math.sqrt(baseline_error_count + leaf_count)
     is_no_worse = extra_leaf_count <= 0 and _sum_impurity(candidate) <= _sum_impurity(baseline)
     return baseline_bits - bits > min_bits or (is_no_worse and baseline_error_count - error_count > min_errors)
@@ -89,10 +98,13 @@ def _is_significant(candidate: Tree, baseline: Tree) -> bool:
 
 def _measure_fit(tree: Tree) -> tuple[float, float]:
     """Return the log loss in bits and the error count, summed over the training rows at a mean weight of 1."""
-    row_count, statistics = tree.row_count.item(0), tree.class_statistics
+    row_count = tree.row_count.item(0)
+    statistics = tree.class_statistics
     if not tree.class_count:  # under normal noise, less a constant
         return row_count / 2 * math.log2(max(_sum_impurity(tree), _MIN_IMPURITY)), 0
-    frequencies, row_counts = statistics.compute_frequencies(), row_count * tree.weight / tree.weight[0]
+    frequencies = statistics.compute_frequencies()
+    row_counts = row_count * tree.weight / tree.weight[0]
     entropies = statistics.reduce_entries(np.add, -frequencies * np.log2(frequencies))
-    error_rates, is_leaf = 1 - statistics.reduce_entries(np.maximum, frequencies), tree.child_count == 0
+    error_rates = 1 - statistics.reduce_entries(np.maximum, frequencies)
+    is_leaf = tree.child_count == 0
     return math.fsum((row_counts * entropies)[is_leaf]), math.fsum((row_counts * error_rates)[is_leaf])

@@ -29,13 +29,17 @@ class PlannedSplitter:
         self.split_into_batches = splitter.split_into_batches
         self.compute_node_statistics = splitter.compute_node_statistics
         self.apply_splits = splitter.apply_splits
-        self._splitter, self._evaluated, self._extends_leaves = splitter, evaluated, extends_leaves
-        self._refiner, self._distinct_values = refiner, distinct_values
+        self._splitter = splitter
+        self._evaluated = evaluated
+        self._extends_leaves = extends_leaves
+        self._refiner = refiner
+        self._distinct_values = distinct_values
         # The plan's node at a depth and a start in the partition.
         self._node_by_position = {(0, 0): self._skip_empty_splits(0)}
 
     def find_splits(self, batch: NodeBatch, splits: SplitBatch) -> None:
-        evaluated, starts = self._evaluated, batch.nodes["start"].tolist()
+        evaluated = self._evaluated
+        starts = batch.nodes["start"].tolist()
         nodes = [self._node_by_position.get((batch.depth, start)) for start in starts]
         if not self._extends_leaves:
             batch.nodes["is_splittable"] &= [node is not None and bool(evaluated.plan[node]) for node in nodes]
@@ -45,7 +49,8 @@ class PlannedSplitter:
                 continue
             children = [self._skip_empty_splits(child) for child in (node + 1, evaluated.second_children[node])]
             if not any(evaluated.plan[child] for child in children) and splits.best_splits[index]["kind"] != LEAF:
-                sums, left_sums = batch.sums[index], splits.left_sums[index]
+                sums = batch.sums[index]
+                left_sums = splits.left_sums[index]
                 all_sums = np.array([sums, left_sums, sums - left_sums, *evaluated.sums[children]])
                 losses = self._refiner.compute_losses(all_sums)
                 if losses[1] + losses[2] <= losses[3] + losses[4]:
@@ -62,15 +67,21 @@ class PlannedSplitter:
 
     def _write_split(self, node: int, children: Sequence[int], split: Record, left_categories: Array) -> bool:
         """Follow the conventions of `search_feature`. Return whether they require swapping the children."""
-        condition, buckets = self._evaluated.plan[node], self._evaluated.buckets[node]
+        condition = self._evaluated.plan[node]
+        buckets = self._evaluated.buckets[node]
         assert condition
-        layout, (left_bins, right_bins) = self._refiner.feature_layout[condition.feature], _find_nonempty_bins(buckets)
+        layout = self._refiner.feature_layout[condition.feature]
+        left_bins, right_bins = _find_nonempty_bins(buckets)
         left_weight, right_weight = self._evaluated.sums[children, self._refiner.target.weight_index]
-        saw_missing, missing_goes_left = buckets.row_counts[-1] > 0, buckets.goes_left[-1]
-        split["feature"], split["saw_missing"] = condition.feature, saw_missing
-        split["left_bin"], split["category_count"] = -1, 0
+        saw_missing = buckets.row_counts[-1] > 0
+        missing_goes_left = buckets.goes_left[-1]
+        split["feature"] = condition.feature
+        split["saw_missing"] = saw_missing
+        split["left_bin"] = -1
+        split["category_count"] = 0
         if not len(left_bins) or not len(right_bins):
-            split["kind"], split["missing_goes_left"] = IS_MISSING, False
+            split["kind"] = IS_MISSING
+            split["missing_goes_left"] = False
             return not len(left_bins)
         if layout["category_count"]:
             infrequent_bin = layout["infrequent_bin"]  # it goes right, as the heavier side otherwise does
@@ -84,12 +95,15 @@ class PlannedSplitter:
         gap = np.array([left_bins[-1], right_bins[0]])
         if condition.feature in self._distinct_values:
             gap = self._distinct_values[condition.feature][gap].view(np.int64)
-        split["kind"], (split["left_bin"], split["right_bin"]) = THRESHOLD, gap
+        split["kind"] = THRESHOLD
+        split["left_bin"], split["right_bin"] = gap
         split["missing_goes_left"] = missing_goes_left if saw_missing else left_weight > right_weight
         return False
 
 
 def _find_nonempty_bins(buckets: Buckets) -> tuple[Array, Array]:
     """Return the value bins on the left and on the right."""
-    bins, goes_left, has_rows = buckets.bins[:-1], buckets.goes_left[:-1], buckets.row_counts[:-1] > 0
+    bins = buckets.bins[:-1]
+    goes_left = buckets.goes_left[:-1]
+    has_rows = buckets.row_counts[:-1] > 0
     return bins[has_rows & goes_left], bins[has_rows & ~goes_left]

@@ -20,7 +20,9 @@ from duckdb_tree.learners.lookahead.sample import Sample
 from duckdb_tree.learners.lookahead.search import CONDITION_DTYPE, LEAF_NODE, SearchSettings, run_chain
 from duckdb_tree.training.splitting.categorical import MAX_EXHAUSTIVE_CATEGORIES
 
-_MIN_CONDITIONS, _MAX_CONDITIONS, _MIN_CONDITIONS_PER_FEATURE = 384, 2048, 4
+_MIN_CONDITIONS = 384
+_MAX_CONDITIONS = 2048
+_MIN_CONDITIONS_PER_FEATURE = 4
 _MAX_SAMPLE_BITS = 1 << 22  # rows times conditions
 _MAX_SAMPLE_ROWS = 1 << 17
 _MIN_PRECISION = 6  # bits of a weight or a target
@@ -65,13 +67,15 @@ class Planner:
 
     def _draw_inputs(self, greedy_plan: Plan) -> tuple[Sample, list[Condition]]:
         """Return the sample and the pool. The smaller either is, the larger the other can be."""
-        layout, greedy_conditions = self.refiner.feature_layout, list(filter(None, greedy_plan))
+        layout = self.refiner.feature_layout
+        greedy_conditions = list(filter(None, greedy_plan))
         count = max(_MIN_CONDITIONS, _MIN_CONDITIONS_PER_FEATURE * len(layout))
         if self.max_depth == 2:
             count = max(count, _MAX_SAMPLE_BITS // self.row_count)
         count = min(count, _MAX_CONDITIONS, estimate_condition_count(layout) + len(greedy_conditions) + 1)
         features = [*(condition.feature for condition in greedy_conditions), *range(len(layout))]
-        features, size = _take_distinct(features, _MAX_CONDITIONS), min(_MAX_SAMPLE_BITS // count, _MAX_SAMPLE_ROWS)
+        features = _take_distinct(features, _MAX_CONDITIONS)
+        size = min(_MAX_SAMPLE_BITS // count, _MAX_SAMPLE_ROWS)
         sample = Sample.draw_rows(self.refiner.query, self.refiner.target, features, size)
         arrays = sample.labels, sample.targets, sample.weights
         by_feature = (iter_feature_conditions(index, layout[index], sample.bins[index], *arrays) for index in features)
@@ -81,11 +85,16 @@ class Planner:
         self, sample: Sample, pool: list[Condition], initial_plans: list[Plan], max_depth: int, *, effort: float
     ) -> EvaluatedPlan | None:
         """Run a chain from each initial plan, and refine the best result."""
-        refiner, grower, sample_size = self.refiner, self.refiner.grower, len(sample.labels)
-        max_work, precision = int(effort * min(_WORK_PER_LEAF * self.max_leaves, _MAX_WORK)), _MIN_PRECISION
+        refiner = self.refiner
+        grower = self.refiner.grower
+        sample_size = len(sample.labels)
+        max_work = int(effort * min(_WORK_PER_LEAF * self.max_leaves, _MAX_WORK))
+        precision = _MIN_PRECISION
         max_trials = 2 + int(effort * min(_TRIALS_PER_ROW * sample_size, len(pool) * self.max_leaves))
         if max_depth == 2:  # one exhaustive trial suffices
-            initial_plans, max_trials, max_work = initial_plans[:1], 2, _MAX_WORK
+            initial_plans = initial_plans[:1]
+            max_trials = 2
+            max_work = _MAX_WORK
         if self.max_depth == 2:  # precision gets the work that this leaves
             precision = max(8 * max_work // (sample_size * (len(pool) + 1) ** 2), precision)
         bitmaps = sample.build_bitmaps(pool, grower.parameters, refiner.error_weight, precision)
@@ -93,7 +102,8 @@ class Planner:
         descriptions = [self._describe_condition(condition, sample_size) for condition in pool]
         conditions = np.array([(0, 0), *descriptions], CONDITION_DTYPE)
         conditions["cost"] = loss * (conditions["cost"] + self.split_cost + _MIN_SPLIT_COST)
-        temperature, is_monotone = _TEMPERATURE * loss / self.max_leaves, len(grower.directions) > 0
+        temperature = _TEMPERATURE * loss / self.max_leaves
+        is_monotone = len(grower.directions) > 0
         settings = SearchSettings(max_depth, self.max_leaves, max_work, max_trials, temperature, is_monotone)
 
         def search_chain(chain: int) -> Plan:
@@ -133,5 +143,6 @@ def _create_plan(branches: Iterator[int], conditions: list[Condition]) -> Plan:
     if (branch := next(branches)) == LEAF_NODE:
         return [None]
     is_swapped, index = divmod(branch, len(conditions) + 1)
-    first, second = _create_plan(branches, conditions), _create_plan(branches, conditions)
+    first = _create_plan(branches, conditions)
+    second = _create_plan(branches, conditions)
     return [conditions[index - 1], *(second + first if is_swapped else first + second)]

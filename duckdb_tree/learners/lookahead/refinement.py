@@ -68,7 +68,8 @@ class PlanRefiner:
             conditions = {node: condition for _, node, condition in moves}
             trial = self._evaluate_plan([conditions.get(*item) for item in enumerate(best.plan)], best)
             if trial.loss < best.loss:
-                best, moves = trial, sorted(self._iter_moves(trial), reverse=True)
+                best = trial
+                moves = sorted(self._iter_moves(trial), reverse=True)
             else:
                 moves = moves[: len(moves) // 2]
         return best
@@ -78,7 +79,8 @@ class PlanRefiner:
         for node, (bins, goes_left, _, differences) in evaluated.buckets.items():
             condition = evaluated.plan[node]
             assert condition
-            layout, gains = self.feature_layout[condition.feature], np.where(goes_left, differences, -differences)
+            layout = self.feature_layout[condition.feature]
+            gains = np.where(goes_left, differences, -differences)
             min_gain = _NOISE_FACTOR * _LOSS_UNITS * (layout["category_count"] > MAX_EXHAUSTIVE_CATEGORIES)
             is_left = goes_left ^ (gains > min_gain)
             if layout["category_count"]:
@@ -95,14 +97,17 @@ class PlanRefiner:
 
     def _evaluate_plan(self, plan: Plan, previous: EvaluatedPlan | None) -> EvaluatedPlan:
         """The loss differences are those under the outputs of `previous`, a plan of the same shape."""
-        target, routes, offset = self.target, np.zeros(len(plan), ROUTE_DTYPE), 0
+        target = self.target
+        routes = np.zeros(len(plan), ROUTE_DTYPE)
+        offset = 0
         second_children, stops = _link_nodes(plan)
         windows: dict[int, tuple[Array, Array]] = {}  # each split's bins, and which of them go left
         features = sorted({condition.feature for condition in plan if condition})
         for node, condition in enumerate(plan):
             if condition:
                 layout = self.feature_layout[condition.feature]
-                bin_count, missing_bin = count_value_bins(layout), int(layout["missing_bin"])
+                bin_count = count_value_bins(layout)
+                missing_bin = int(layout["missing_bin"])
                 count = bin_count if layout["category_count"] else min(bin_count, _MAX_WINDOW)
                 first_bin = min(max(condition.max_left_bin - count // 2, 0), bin_count - count)
                 bins = np.append(np.arange(first_bin, first_bin + count), missing_bin)
@@ -117,7 +122,8 @@ class PlanRefiner:
         table = RoutingTable(routes, left_masks, factors)
         results = self.query(LookaheadRows.sum_routes, table, features)
 
-        sums, bucket_sums = results[: -2 * offset].reshape(len(plan), -1).copy(), results[-2 * offset :].reshape(-1, 2)
+        sums = results[: -2 * offset].reshape(len(plan), -1).copy()
+        bucket_sums = results[-2 * offset :].reshape(-1, 2)
         buckets = {}
         for node, (bins, goes_left) in reversed(windows.items()):
             sums[node] = sums[node + 1] + sums[second_children[node]]
@@ -130,13 +136,18 @@ class PlanRefiner:
         self, plan: Plan, second_children: list[int], sums: Array, buckets: dict[int, Buckets]
     ) -> tuple[list[int], list[int]]:
         """Return the splits and the leaves of the largest subtree that the grower would allow."""
-        parameters, directions, target = self.grower.parameters, self.grower.directions, self.target
+        parameters = self.grower.parameters
+        directions = self.grower.directions
+        target = self.target
         means = (sums[:, target.target_count - 1] / np.maximum(sums[:, target.weight_index], 1)).tolist()
-        splits, leaves, pending = [], [], [(0, -np.inf, np.inf)]
+        splits = []
+        leaves = []
+        pending = [(0, -np.inf, np.inf)]
         while pending:
             node, lower, upper = pending.pop()
             node = skip_empty_splits(node, second_children, sums)
-            condition, children = plan[node], (node + 1, second_children[node])
+            condition = plan[node]
+            children = node + 1, second_children[node]
             if condition and min(sums[children, -1]) >= parameters.min_leaf_rows:
                 has_rows = buckets[node].row_counts[:-1] > 0
                 is_threshold = len(directions) and len(np.unique(buckets[node].goes_left[:-1][has_rows])) > 1
@@ -151,7 +162,8 @@ class PlanRefiner:
 
     def compute_losses(self, sums: Array) -> Array:
         """Return each node's loss as a leaf. For regression, less its squared error about the first node's mean."""
-        weights, outputs = sums[:, self.target.weight_index], self._compute_outputs(sums)
+        weights = sums[:, self.target.weight_index]
+        outputs = self._compute_outputs(sums)
         if self.target.is_regression:
             return -weights * (outputs[:, 0] - outputs[0, 0]) ** 2
         is_entropy = self.grower.parameters.is_entropy
@@ -160,12 +172,14 @@ class PlanRefiner:
 
     def _compute_loss_factors(self, sums: Array) -> Array:
         """Return `RoutingTable.loss_factors`."""
-        target, outputs = self.target, self._compute_outputs(sums)
+        target = self.target
+        outputs = self._compute_outputs(sums)
         scale = _LOSS_UNITS * sums[0, -1] / sums[0, target.weight_index] / (self.root_impurity / target.scale**2)
         factors = np.column_stack([-2 * outputs, (outputs**2).sum(axis=1)])
         if self.grower.parameters.is_entropy:
             # Rounding makes the result the same with every math library.
-            factors[:, :-1], factors[:, -1] = -np.log(outputs + _MIN_PROBABILITY).round(6), 0
+            factors[:, :-1] = -np.log(outputs + _MIN_PROBABILITY).round(6)
+            factors[:, -1] = 0
         factors[np.arange(len(sums)), outputs.argmax(axis=1)] -= self.error_weight
         return scale * factors
 
@@ -183,7 +197,8 @@ def skip_empty_splits(node: int, second_children: list[int], sums: Array) -> int
 
 def _link_nodes(plan: Plan) -> tuple[list[int], list[int]]:
     """Return each node's second child, and the end of its subtree."""
-    second_children, stops = [0] * len(plan), list(range(1, len(plan) + 1))
+    second_children = [0] * len(plan)
+    stops = list(range(1, len(plan) + 1))
     for node in reversed(range(len(plan))):
         if plan[node]:
             second_children[node] = stops[node + 1]

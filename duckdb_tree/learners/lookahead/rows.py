@@ -67,13 +67,16 @@ class LookaheadRows:
         self, dataset: BinnedDataset, sort_keys: Array, row_mask: Array | None, seed: int, context: ExecutionContext
     ) -> None:
         """`sort_keys` is from `sort_presorted_features`. Without a bool `row_mask`, all rows are selected."""
-        self._dataset, self._context = dataset, context
+        self._dataset = dataset
+        self._context = context
         self._rows = None if row_mask is None else find_selected_rows(row_mask, context)
         self._row_count = dataset.row_count if self._rows is None else len(self._rows)
-        self._bins, self._distinct_values = list(dataset.binned_features), dict[int, Array]()
+        self._bins = list(dataset.binned_features)
+        self._distinct_values = dict[int, Array]()
         presorted_features = [index for index, binning in enumerate(dataset.binnings) if binning.is_presorted]
         for feature, keys, values in zip(presorted_features, sort_keys, dataset.presorted_values, strict=True):
-            rows, ranks = keys & ROW_INDEX_MASK, keys >> 32
+            rows = keys & ROW_INDEX_MASK
+            ranks = keys >> 32
             is_first = np.diff(ranks, prepend=MISSING_RANK - 1) != 0
             self._bins[feature] = context.allocate_array(dataset.row_count, np.int32)
             self._bins[feature][rows] = is_first.cumsum() - 1
@@ -93,7 +96,8 @@ class LookaheadRows:
     def fetch_rows(self, keys: Array, features: list[int]) -> Array:
         """Return an int64 column for each ascending key: 1, the row's bins and its quantized values, or else zeros."""
         quantized_values = self._dataset.row_statistics.quantized_values
-        may_match, row_by_key = np.zeros(_FILTER_SIZE, np.bool_), np.full(len(keys), -1)
+        may_match = np.zeros(_FILTER_SIZE, np.bool_)
+        row_by_key = np.full(len(keys), -1)
         may_match[keys & (_FILTER_SIZE - 1)] = True
         for start in range(0, self._row_count, _CHUNK_ROWS):
             chunk = self._keys[start : start + _CHUNK_ROWS]
@@ -113,10 +117,12 @@ class LookaheadRows:
         of each bucket, and how much more loss those rows have in the split's first subtree than in its second.
         """
         assert self._dataset.target
-        statistics, shape = self._dataset.row_statistics, (len(table.routes), self._dataset.target.statistic_count)
+        statistics = self._dataset.row_statistics
+        shape = len(table.routes), self._dataset.target.statistic_count
 
         def sum_range(start: int, stop: int) -> Array:
-            leaf_sums, bucket_sums = np.zeros(shape, np.int64), np.zeros((len(table.left_masks), 2), np.int64)
+            leaf_sums = np.zeros(shape, np.int64)
+            bucket_sums = np.zeros((len(table.left_masks), 2), np.int64)
             bins = np.empty((len(features), min(stop - start, _CHUNK_ROWS)), np.int32)
             scratch = _Scratch.allocate_buffers(len(table.routes))
             for _, rows in self._iter_chunks(start, stop):
@@ -132,7 +138,8 @@ class LookaheadRows:
     def _compute_keys(self, seed: int) -> Array:
         """Return int64 (row_count,), by multiply-shift hashing (Dietzfelbinger, 1996)."""
         assert self._dataset.target
-        statistics, shift = self._dataset.row_statistics, get_class_shift(self._dataset.target.target_count)
+        statistics = self._dataset.row_statistics
+        shift = get_class_shift(self._dataset.target.target_count)
         columns = [*self._bins, *statistics.quantized_values.T]
         keys = self._context.allocate_array(self._row_count, np.int64)
         multipliers = (np.random.PCG64(seed).random_raw(len(columns)) | 1).view(np.int64)
@@ -158,9 +165,11 @@ class LookaheadRows:
 @jit_kernel
 def _route_rows(table: RoutingTable, chunk: _Chunk, scratch: _Scratch, leaf_sums: Array, bucket_sums: Array) -> None:
     """Works node by node, since a traversal for each row would mispredict its branches."""
-    (routes, _, loss_factors), (buckets, leaves, rows) = table, scratch
+    routes, _, loss_factors = table
+    buckets, leaves, rows = scratch
     for start in range(0, len(chunk.labels), _TILE_ROWS):
-        labels, values = chunk.labels[start : start + _TILE_ROWS], chunk.quantized_values[start:]
+        labels = chunk.labels[start : start + _TILE_ROWS]
+        values = chunk.quantized_values[start:]
         _find_leaves(table, chunk.bins, start, len(labels), scratch)
         row_leaves = leaves[0]
         for row in range(len(labels)):
@@ -172,14 +181,17 @@ def _route_rows(table: RoutingTable, chunk: _Chunk, scratch: _Scratch, leaf_sums
         for node in range(len(routes)):
             if not routes[node].second_child:
                 continue
-            count, subtree_size = to_uint64(0), to_uint64(routes[node].stop - node)
+            count = to_uint64(0)
+            subtree_size = to_uint64(routes[node].stop - node)
             for row in range(len(labels)):
                 rows[count] = row
                 count += to_uint64(to_uint64(row_leaves[row] - node) < subtree_size)
-            first_leaves, second_leaves = leaves[node + 1], leaves[routes[node].second_child]
+            first_leaves = leaves[node + 1]
+            second_leaves = leaves[routes[node].second_child]
             row_buckets = buckets[node]
             for row in rows[:count]:
-                first, second = loss_factors[first_leaves[row]], loss_factors[second_leaves[row]]
+                first = loss_factors[first_leaves[row]]
+                second = loss_factors[second_leaves[row]]
                 difference = first[labels[row]] - second[labels[row]]
                 difference *= values[row, 0] if has_quantized_values(values) else 1
                 difference += get_row_weight(values, row) * (first[-1] - second[-1])
@@ -192,17 +204,24 @@ def _route_rows(table: RoutingTable, chunk: _Chunk, scratch: _Scratch, leaf_sums
 def _find_leaves(table: RoutingTable, chunk_bins: Array, start: int, row_count: int, scratch: _Scratch) -> None:
     routes, left_masks, _ = table
     for node in range(len(routes) - 1, -1, -1):
-        route, buckets, out = routes[node], scratch.buckets[node], scratch.leaves[node]
+        route = routes[node]
+        buckets = scratch.buckets[node]
+        out = scratch.leaves[node]
         if not route.second_child:
             for row in range(row_count):
                 out[row] = node
             continue
-        bins, missing_bin, first_bin = chunk_bins[route.column, start:], route.missing_bin, route.first_bin
-        count, offset = route.bucket_count, route.offset
+        bins = chunk_bins[route.column, start:]
+        missing_bin = route.missing_bin
+        first_bin = route.first_bin
+        count = route.bucket_count
+        offset = route.offset
         for row in range(row_count):
             bucket = count if bins[row] == missing_bin else min(max(bins[row] - first_bin, 0), count - 1)
             buckets[row] = offset + bucket
-        first_leaves, second_leaves = scratch.leaves[node + 1], scratch.leaves[route.second_child]
+        first_leaves = scratch.leaves[node + 1]
+        second_leaves = scratch.leaves[route.second_child]
         for row in range(row_count):
-            first, second = first_leaves[row], second_leaves[row]
+            first = first_leaves[row]
+            second = second_leaves[row]
             out[row] = second ^ ((first ^ second) & left_masks[buckets[row]])

@@ -59,7 +59,8 @@ class Sample:
         if columns[0].max() > 1:  # identical rows are in several partitions
             columns = columns // columns[0]
 
-        values, row_counts = columns[1 + len(features) :], class_counts[labels] / sizes[labels]
+        values = columns[1 + len(features) :]
+        row_counts = class_counts[labels] / sizes[labels]
         weights = row_counts * (values[1] if target.is_weighted else 1)
         targets = weights = weights / weights.mean()
         if target.is_regression:
@@ -81,7 +82,8 @@ class Sample:
         self, conditions: list[Condition], parameters: SplitParameters, error_weight: float, precision: int
     ) -> SampleBitmaps:
         """Condition i becomes the bitmaps' i + 1. Values are rounded to `precision` bits below their mean magnitude."""
-        target, row_count = self.target, len(self.labels)
+        target = self.target
+        row_count = len(self.labels)
         bits = [np.ones(row_count, np.bool_)]
         bits += [condition.test_bins(self.bins[condition.feature]) for condition in conditions]
         # Each statistic's first row, values and roles.
@@ -95,7 +97,9 @@ class Sample:
             sources.append((0, self.row_counts, 1 << ROW_COUNT))
 
         precision = min(precision, MAX_VALUE_BITS - 1 - row_count.bit_length())
-        terms, statistics, offset = [], [], 0
+        terms = []
+        statistics = []
+        offset = 0
         for first_row, values, statistic_roles in sources:
             scale = (np.abs(values).mean() or 1) / 2**precision
             integers = np.rint(values / scale).astype(np.int64)

@@ -29,7 +29,8 @@ LEAF_NODE = -1
 CONDITION_DTYPE = np.dtype([("cost", np.float64), ("direction", np.int64)])  # a split subtracts its cost from the score
 
 _CACHE_SIZE = 1 << 19  # scores
-_LOOKUP_WORK, _SCAN_WORK = 200, 8
+_LOOKUP_WORK = 200
+_SCAN_WORK = 8
 _MARGIN = 1e-9  # of monotone constraints, on means of about 1
 # `branch` leads to the node from its parent, and `key` is a sum of hashes of the branches on its path.
 _NODE_DTYPE = np.dtype(
@@ -73,9 +74,12 @@ def run_chain(
     sample: SampleBitmaps, conditions: Array, settings: SearchSettings, initial_tree: list[int], seed: int
 ) -> list[int]:
     """Return the best tree of a chain of trials. At a `max_depth` of 2, two trials find the best tree of all."""
-    capacity, branch_count = 2 * settings.max_leaves + 1, 2 * len(conditions)
-    state, trees = np.array([(0, 0, seed)], _STATE_DTYPE), np.full((4, capacity), LEAF_NODE)
-    trees[0, : len(initial_tree)], entry_count = initial_tree, _CACHE_SIZE // branch_count
+    capacity = 2 * settings.max_leaves + 1
+    branch_count = 2 * len(conditions)
+    state = np.array([(0, 0, seed)], _STATE_DTYPE)
+    trees = np.full((4, capacity), LEAF_NODE)
+    trees[0, : len(initial_tree)] = initial_tree
+    entry_count = _CACHE_SIZE // branch_count
     cache = np.zeros(entry_count, _ENTRY_DTYPE), np.empty((entry_count, 1 + settings.is_monotone, branch_count))
     scratch = np.empty(len(conditions), np.int64), np.empty((SUM_COUNT + 1, branch_count))
     search = _Search(sample, conditions, settings, state, trees, np.empty(capacity, _NODE_DTYPE), *cache, *scratch)
@@ -85,7 +89,8 @@ def run_chain(
 
 def search_empty_sample() -> None:
     """Compile the search without the kernels that build a dataset."""
-    terms, statistics = np.empty(0, TERM_DTYPE), np.empty(0, STATISTIC_DTYPE)
+    terms = np.empty(0, TERM_DTYPE)
+    statistics = np.empty(0, STATISTIC_DTYPE)
     sample = SampleBitmaps(np.empty((0, 1), np.uint64), terms, statistics, WEIGHT, 0.5, False, 0.0)
     run_chain(sample, np.zeros(1, CONDITION_DTYPE), SearchSettings(1, 2, 1, 1, 0.0, False), [], 0)
 
@@ -93,8 +98,11 @@ def search_empty_sample() -> None:
 @jit_kernel
 def _run_trials(search: _Search) -> None:
     """Threshold accepting (Dueck and Scheuer, 1990). The best tree becomes the working tree."""
-    settings, state = search.settings, search.state[0]
-    tree, accepted_tree, best_tree = search.trees[0], search.trees[1], search.trees[2]
+    settings = search.settings
+    state = search.state[0]
+    tree = search.trees[0]
+    accepted_tree = search.trees[1]
+    best_tree = search.trees[2]
     accepted_score = best_score = _MIN_SCORE
     for trial in range(settings.max_trials):
         _index_tree(search)
@@ -105,7 +113,8 @@ def _run_trials(search: _Search) -> None:
             _optimize_splits(search)
             if not _remove_empty_leaves(search) or state.work >= settings.max_work:
                 break
-        score, progress = _index_tree(search), max(trial / settings.max_trials, state.work / settings.max_work)
+        score = _index_tree(search)
+        progress = max(trial / settings.max_trials, state.work / settings.max_work)
         if score >= accepted_score - settings.temperature * (1 - progress):
             accepted_score = score
             _copy_nodes(tree, accepted_tree)
@@ -121,8 +130,12 @@ def _run_trials(search: _Search) -> None:
 
 @jit_inline
 def _perturb_tree(search: _Search, is_exhaustive: bool) -> None:
-    tree, nodes, state, count = search.trees[0], search.nodes, search.state[0], len(search.conditions)
-    node, move = _draw_integer(search, state.node_count) * (not is_exhaustive), _draw_integer(search, _MOVE_COUNT)
+    tree = search.trees[0]
+    nodes = search.nodes
+    state = search.state[0]
+    count = len(search.conditions)
+    node = _draw_integer(search, state.node_count) * (not is_exhaustive)
+    move = _draw_integer(search, _MOVE_COUNT)
     if not node or move >= _REGROW_MOVE:
         node = node if tree[node] != LEAF_NODE else max(nodes[node].parent, 0)
         _keep_descendant(search, node, _find_subtree_stop(search, node) - 1)
@@ -142,8 +155,10 @@ def _perturb_tree(search: _Search, is_exhaustive: bool) -> None:
 @jit_inline
 def _split_by_lookahead(search: _Search, node: int, is_exhaustive: bool) -> None:
     """Split a leaf on the candidate that gains most together with its children's best splits."""
-    settings, conditions = search.settings, search.conditions
-    best_condition, best_gain = to_int64(LEAF_NODE), 0.0
+    settings = search.settings
+    conditions = search.conditions
+    best_condition = to_int64(LEAF_NODE)
+    best_gain = 0.0
     candidate_count = len(conditions) if is_exhaustive else 1 << _draw_integer(search, _CANDIDATE_BITS)
     for candidate in range(candidate_count):
         condition = candidate if is_exhaustive else _draw_condition(search, node)
@@ -157,7 +172,8 @@ def _split_by_lookahead(search: _Search, node: int, is_exhaustive: bool) -> None
             can_split_both = search.state[0].node_count + 4 < 2 * settings.max_leaves
             gain += left_gain + right_gain if can_split_both else max(left_gain, right_gain)
         if gain > best_gain:
-            best_condition, best_gain = condition, gain
+            best_condition = condition
+            best_gain = gain
         _keep_descendant(search, node, node + 1)
     if best_condition != LEAF_NODE:
         _insert_split(search, node, best_condition)
@@ -166,21 +182,26 @@ def _split_by_lookahead(search: _Search, node: int, is_exhaustive: bool) -> None
 @jit_internal
 def _draw_condition(search: _Search, node: int) -> int:
     """Return the best of a random number of random conditions, so that both strong and weak splits are tried."""
-    scores, best_condition, best_gain = search.cached[_find_entry(search, node, _NO_NODE), 0], to_int64(0), -np.inf
+    scores = search.cached[_find_entry(search, node, _NO_NODE), 0]
+    best_condition = to_int64(0)
+    best_gain = -np.inf
     for _ in range(1 << _draw_integer(search, _DRAW_BITS)):
         condition = _draw_integer(search, len(search.conditions))
         gain = _compute_gain(scores, search.conditions, condition)
         if gain > best_gain:
-            best_condition, best_gain = condition, gain
+            best_condition = condition
+            best_gain = gain
     return best_condition
 
 
 @jit_inline
 def _remove_empty_leaves(search: _Search) -> bool:
     """Return whether there were any."""
-    node, old_count = to_int64(1), search.state[0].node_count
+    node = to_int64(1)
+    old_count = search.state[0].node_count
     while node < search.state[0].node_count:
-        parent, branch = search.nodes[node].parent, search.nodes[node].branch
+        parent = search.nodes[node].parent
+        branch = search.nodes[node].branch
         if (
             search.trees[0, node] == LEAF_NODE
             and search.cached[_find_entry(search, parent, _NO_NODE), 0, branch] == EMPTY_SCORE
@@ -202,12 +223,16 @@ def _remove_split(search: _Search, node: int) -> None:
 def _grow_greedily(search: _Search) -> None:
     """Split the leaf with the greatest gain until there is none, or the tree is full."""
     while _index_tree(search) > -np.inf and not _is_full(search):
-        best_node, best_condition, best_gain = _NO_NODE, _NO_NODE, 0.0
+        best_node = _NO_NODE
+        best_condition = _NO_NODE
+        best_gain = 0.0
         for node in range(search.state[0].node_count):
             if search.trees[0, node] == LEAF_NODE and search.nodes[node].depth < search.settings.max_depth:
                 entry = search.entries[_find_entry(search, node, _NO_NODE)]
                 if entry.gain > best_gain:
-                    best_node, best_condition, best_gain = node, entry.condition, entry.gain
+                    best_node = node
+                    best_condition = entry.condition
+                    best_gain = entry.gain
         if not best_gain:
             break
         _insert_split(search, best_node, best_condition)
@@ -216,23 +241,32 @@ def _grow_greedily(search: _Search) -> None:
 @jit_inline
 def _optimize_splits(search: _Search) -> None:
     """Give each split in turn the best branch for its two subtrees, until none changes."""
-    tree, conditions, totals = search.trees[0], search.conditions, search.sums[-1]
-    score, count, node_count = _index_tree(search), len(conditions), search.state[0].node_count
-    node, unchanged_count = to_int64(0), 0
+    tree = search.trees[0]
+    conditions = search.conditions
+    totals = search.sums[-1]
+    score = _index_tree(search)
+    count = len(conditions)
+    node_count = search.state[0].node_count
+    node = to_int64(0)
+    unchanged_count = 0
     while unchanged_count < node_count and score > -np.inf:
-        node, unchanged_count = (node or node_count) - 1, unchanged_count + 1
+        node = (node or node_count) - 1
+        unchanged_count = unchanged_count + 1
         old_branch = tree[node]
         if old_branch == LEAF_NODE:
             continue
-        second_child, stop = _find_subtree_stop(search, node + 1), _find_subtree_stop(search, node)
+        second_child = _find_subtree_stop(search, node + 1)
+        stop = _find_subtree_stop(search, node)
         for branch in range(len(totals)):
             totals[branch] = 0.0
         for leaf in range(node + 1, stop):
             if tree[leaf] == LEAF_NODE:
                 # Without the split, the leaf would have these rows. The second child takes the opposite branch.
-                scores, is_second = search.cached[_find_entry(search, leaf, node), 0], leaf >= second_child
+                scores = search.cached[_find_entry(search, leaf, node), 0]
+                is_second = leaf >= second_child
                 for side in range(2):
-                    source, out = scores[(side ^ is_second) * count :], totals[side * count :]
+                    source = scores[(side ^ is_second) * count :]
+                    out = totals[side * count :]
                     for condition in range(count):
                         out[condition] += source[condition]
         search.state[0].work += (stop - node + _SCAN_WORK) * count
@@ -241,11 +275,13 @@ def _optimize_splits(search: _Search) -> None:
             for condition in range(count):
                 total = totals[side * count + condition] - conditions[condition].cost
                 if total > best_total:
-                    tree[node], best_total = side * count + condition, total
+                    tree[node] = side * count + condition
+                    best_total = total
         if tree[node] != old_branch:
             new_score = _index_tree(search)
             if new_score > score:
-                score, unchanged_count = new_score, 1
+                score = new_score
+                unchanged_count = 1
             else:  # a monotone constraint is violated
                 tree[node] = old_branch
                 _index_tree(search)
@@ -254,13 +290,26 @@ def _optimize_splits(search: _Search) -> None:
 @jit_internal
 def _index_tree(search: _Search) -> float:
     """Fill `search.nodes`. Return the working tree's score, or -inf if it violates a constraint."""
-    tree, nodes, conditions, state = search.trees[0], search.nodes, search.conditions, search.state[0]
-    root, count, is_monotone = nodes[0], len(conditions), search.settings.is_monotone
-    root.parent, root.depth, root.key, root.lower, root.upper = -1, 0, 1, -np.inf, np.inf
-    score, index, parent, branch = 0.0, to_int64(0), to_int64(0), tree[0]
+    tree = search.trees[0]
+    nodes = search.nodes
+    conditions = search.conditions
+    state = search.state[0]
+    root = nodes[0]
+    count = len(conditions)
+    is_monotone = search.settings.is_monotone
+    root.parent = -1
+    root.depth = 0
+    root.key = 1
+    root.lower = -np.inf
+    root.upper = np.inf
+    score = 0.0
+    index = to_int64(0)
+    parent = to_int64(0)
+    branch = tree[0]
     while True:
         if tree[index] != LEAF_NODE:
-            parent, branch = index, tree[index]
+            parent = index
+            branch = tree[index]
             score -= conditions[branch % count].cost
         else:  # the next node is the second child of the nearest ancestor that has only its first
             child = index
@@ -268,19 +317,27 @@ def _index_tree(search: _Search) -> float:
                 child = nodes[child].parent
             if not child:
                 break
-            parent, branch = child - 1, (nodes[child].branch + count) % (2 * count)
+            parent = child - 1
+            branch = (nodes[child].branch + count) % (2 * count)
         index += 1
-        node, source = nodes[index], nodes[parent]
-        node.parent, node.branch, node.depth = parent, branch, source.depth + 1
-        node.key, node.lower, node.upper = source.key + combine_hash(count, branch), source.lower, source.upper
+        node = nodes[index]
+        source = nodes[parent]
+        node.parent = parent
+        node.branch = branch
+        node.depth = source.depth + 1
+        node.key = source.key + combine_hash(count, branch)
+        node.lower = source.lower
+        node.upper = source.upper
         if tree[index] == LEAF_NODE or is_monotone:
             cached = search.cached[_find_entry(search, parent, _NO_NODE)]
             if tree[index] == LEAF_NODE or cached[0, branch] == -np.inf:
                 score += cached[0, branch]
             if is_monotone:
-                condition, side = branch % count, branch // count
+                condition = branch % count
+                side = branch // count
                 constraint = Constraint(conditions[condition].direction, source.lower, source.upper)
-                left_mean, right_mean = cached[1, condition], cached[1, count + condition]
+                left_mean = cached[1, condition]
+                right_mean = cached[1, count + condition]
                 node.lower, node.upper = split_bounds(constraint, left_mean, right_mean, side)
     state.node_count = index + 1
     return score if index else search.cached[_find_entry(search, index, _NO_NODE), 0, 0]
@@ -292,19 +349,28 @@ def _find_entry(search: _Search, node: int, omitted_split: int) -> int:
 
     With an `omitted_split`, an ancestor, they are the rows that the node would have without it, and are unconstrained.
     """
-    nodes, conditions, path, length = search.nodes, search.conditions, search.trees[3], to_int64(0)
-    key, lower, upper, count = nodes[node].key, nodes[node].lower, nodes[node].upper, len(conditions)
+    nodes = search.nodes
+    conditions = search.conditions
+    path = search.trees[3]
+    length = to_int64(0)
+    key = nodes[node].key
+    lower = nodes[node].lower
+    upper = nodes[node].upper
+    count = len(conditions)
     while node:
         if nodes[node].parent == omitted_split:
             key -= combine_hash(count, nodes[node].branch)
         else:
-            path[length], length = nodes[node].branch, length + 1
+            path[length] = nodes[node].branch
+            length = length + 1
         node = nodes[node].parent
     is_constrained = search.settings.is_monotone and omitted_split == _NO_NODE
     if is_constrained:
         key = combine_hash_float(combine_hash_float(key, lower), upper)
     index = reduce_to_range(key, len(search.entries))
-    entry, sums, scores = search.entries[index], search.sums, search.cached[index, 0]
+    entry = search.entries[index]
+    sums = search.sums
+    scores = search.cached[index, 0]
     search.state[0].work += _LOOKUP_WORK
     if entry.key == key:
         return index
@@ -313,16 +379,21 @@ def _find_entry(search: _Search, node: int, omitted_split: int) -> int:
     if is_constrained:
         means = search.cached[index, 1]
         for left in range(1, count):
-            right, constraint = count + left, Constraint(conditions[left].direction, lower, upper)
+            right = count + left
+            constraint = Constraint(conditions[left].direction, lower, upper)
             means[left], means[right] = sums[MEAN, left] / sums[WEIGHT, left], sums[MEAN, right] / sums[WEIGHT, right]
             if not is_split_allowed(constraint, means[left], means[right], _MARGIN):
                 scores[left] = scores[right] = -np.inf
-    best_condition, best_gain = 0, 0.0
+    best_condition = 0
+    best_gain = 0.0
     for condition in range(count):
         gain = _compute_gain(scores, conditions, condition)
         if gain > best_gain:
-            best_condition, best_gain = condition, gain
-    entry.key, entry.condition, entry.gain = key, best_condition, best_gain
+            best_condition = condition
+            best_gain = gain
+    entry.key = key
+    entry.condition = best_condition
+    entry.gain = best_gain
     return index
 
 
@@ -337,14 +408,16 @@ def _insert_split(search: _Search, node: int, branch: int) -> None:
     tree = search.trees[0]
     for index in range(len(tree) - 1, node + 1, -1):
         tree[index] = tree[index - 2]
-    tree[node], tree[node + 1] = branch, LEAF_NODE
+    tree[node] = branch
+    tree[node + 1] = LEAF_NODE
     _index_tree(search)
 
 
 @jit_internal
 def _keep_descendant(search: _Search, node: int, descendant: int) -> None:
     """Replace the subtree of `node` by that of `descendant`."""
-    tree, length = search.trees[0], _find_subtree_stop(search, descendant) - descendant
+    tree = search.trees[0]
+    length = _find_subtree_stop(search, descendant) - descendant
     stop = _find_subtree_stop(search, node)
     _copy_nodes(tree[descendant : descendant + length], tree[node:])
     _copy_nodes(tree[stop:], tree[node + length :])
@@ -353,7 +426,8 @@ def _keep_descendant(search: _Search, node: int, descendant: int) -> None:
 
 @jit_inline
 def _find_subtree_stop(search: _Search, node: int) -> int:
-    tree, open_count = search.trees[0], 1
+    tree = search.trees[0]
+    open_count = 1
     while open_count:
         node, open_count = node + 1, open_count + (-1 if tree[node] == LEAF_NODE else 1)
     return node

@@ -17,8 +17,10 @@ _FORCED_SPLIT_MIN_IMPURITY_SUM = 1_000
 @jit_internal
 def should_split(parameters: StreamParameters, scratch: LeafScratch, best: int, second: int, class_count: int) -> bool:
     """`best`, `second` and `class_count` are the results of `rank_features`, which filled `scratch`."""
-    sums, row_count = scratch.node_sums, scratch.node_sums[-1]
-    gain, may_break_tie = get_penalized_gain(scratch, best) / row_count, True
+    sums = scratch.node_sums
+    row_count = scratch.node_sums[-1]
+    gain = get_penalized_gain(scratch, best) / row_count
+    may_break_tie = True
     if parameters.bound == OBSERVED:
         z_score = _compute_z_score(parameters, row_count, len(scratch.splits))
         noise_gain = estimate_noise_gain(sums, z_score) / row_count
@@ -59,7 +61,8 @@ def _compute_class_variances(node_sums: Array) -> tuple[float, float]:
     impurity = max_variance = 0.0
     for count in node_sums[:-1]:
         variance = count / node_sums[-1] * (1 - count / node_sums[-1])
-        impurity, max_variance = impurity + variance, max(max_variance, 2 * variance)
+        impurity = impurity + variance
+        max_variance = max(max_variance, 2 * variance)
     return impurity, max_variance
 
 
@@ -69,7 +72,9 @@ def _compute_gain_std(node_sums: Array, left_sums: Array) -> float:
 
     To first order, a row of class k adds 2p(k) − Σp² for its child's class probabilities p, minus that for the leaf's.
     """
-    row_count, influence_sum, squared_sum = node_sums[-1], 0.0, 0.0
+    row_count = node_sums[-1]
+    influence_sum = 0.0
+    squared_sum = 0.0
     for is_left in (True, False):
         child_row_count = left_sums[-1] if is_left else row_count - left_sums[-1]
         purity_gain = 0.0
@@ -79,5 +84,6 @@ def _compute_gain_std(node_sums: Array, left_sums: Array) -> float:
         for class_index in range(len(node_sums) - 1):
             count = left_sums[class_index] if is_left else node_sums[class_index] - left_sums[class_index]
             influence = 2 * (count / child_row_count - node_sums[class_index] / row_count) - purity_gain
-            influence_sum, squared_sum = influence_sum + count * influence, squared_sum + count * influence**2
+            influence_sum = influence_sum + count * influence
+            squared_sum = squared_sum + count * influence**2
     return np.sqrt(max(squared_sum / row_count - (influence_sum / row_count) ** 2, 0.0))

@@ -19,7 +19,10 @@ _MIN_BIN_COUNT = 4
 @jit_internal
 def has_drift(state: StreamTreeState, leaf: int) -> bool:
     """Apply the Kruskal-Wallis test to the arrival ranks of the classes."""
-    row_count, statistic, impurity_sum, class_count = float(state.leaves[leaf].row_count), 0.0, 0.0, 0
+    row_count = float(state.leaves[leaf].row_count)
+    statistic = 0.0
+    impurity_sum = 0.0
+    class_count = 0
     for class_index in range(state.observed_counts.shape[1]):
         count = state.observed_counts[leaf, class_index]
         if count > 0:
@@ -36,12 +39,15 @@ def divide_histograms(state: StreamTreeState, leaf: int, sibling: int, left_sums
 
     The split's feature is divided exactly, and every other in each class's proportion.
     """
-    node_index, row_count = state.leaves[leaf].node, state.leaves[leaf].row_count
+    node_index = state.leaves[leaf].node
+    row_count = state.leaves[leaf].row_count
     state.leaves[leaf].row_count, state.leaves[sibling].row_count = left_sums[-1], row_count - left_sums[-1]
     for feature in range(len(state.feature_layout)):
         layout = state.feature_layout[feature]
         for class_index in range(len(left_sums) - 1):
-            observed, cumulative_count, left_total = state.observed_counts[leaf, class_index], 0, 0
+            observed = state.observed_counts[leaf, class_index]
+            cumulative_count = 0
+            left_total = 0
             for bin_index in range(layout.bin_count if observed else 0):
                 count = state.histograms[leaf, class_index, layout.bin_offset + bin_index]
                 cumulative_count += count  # rounding the cumulative count keeps the class's total exact
@@ -75,7 +81,8 @@ def divide_histograms(state: StreamTreeState, leaf: int, sibling: int, left_sums
 @jit_inline
 def _has_coarse_bins(state: StreamTreeState, leaf: int, feature: int) -> bool:
     """Bins are never divided, so a few wide ones would rule out most further splits on the feature."""
-    layout, has_wide_bin = state.feature_layout[feature], False
+    layout = state.feature_layout[feature]
+    has_wide_bin = False
     if layout.infrequent_bin >= 0:
         return False
     index = layout.bin_offset // BIN_STRIDE
@@ -87,13 +94,17 @@ def _has_coarse_bins(state: StreamTreeState, leaf: int, feature: int) -> bool:
 @jit_inline
 def _remove_empty_bins(state: StreamTreeState, source: int, child: int, feature: int) -> None:
     """Compact the child's bins of a numerical feature, whose edges and number are those of the leaf `source`."""
-    histogram, edges, offset = state.histograms[child], state.bin_edges[child, feature], feature * BIN_STRIDE
+    histogram = state.histograms[child]
+    edges = state.bin_edges[child, feature]
+    offset = feature * BIN_STRIDE
     used_count = 0
     for index in range(state.used_bin_counts[source, feature]):
         row_count = 0
         for class_index in range(len(histogram)):
-            count, histogram[class_index, offset + index] = histogram[class_index, offset + index], 0
-            histogram[class_index, offset + used_count], row_count = count, row_count + count
+            count = histogram[class_index, offset + index]
+            histogram[class_index, offset + index] = 0
+            histogram[class_index, offset + used_count] = count
+            row_count = row_count + count
         for side in (UPPER, LOWER):
             edges[side, used_count] = state.bin_edges[source, feature, side, index]
         used_count += row_count > 0

@@ -54,7 +54,8 @@ class StreamSummary:
         """Resume from the summary of `model`, whose categories are `labels`. Format 1 has none."""
         if SUMMARY_KEY not in model.training_info:
             return
-        entries, tables = model.training_info[SUMMARY_KEY], self._tables
+        entries = model.training_info[SUMMARY_KEY]
+        tables = self._tables
         for index, column in enumerate(self._features):
             keys, counts, tables.counts[index, _MISSING_SLOT] = FeatureSummary.parse_entry(entries, column)
             if column.is_categorical and keys == labels[index]:
@@ -72,16 +73,19 @@ class StreamSummary:
 
     def format_info(self, labels: list[list[str]]) -> dict[str, Any]:
         """Return the summary as a part of info, which is empty if no row has been counted."""
-        tables, entries = self._tables, {}
+        tables = self._tables
+        entries = {}
         if not tables.counts[:1].any():
             return {}
         for index, column in enumerate(self._features):
-            counts, missing_count = tables.counts[index], tables.counts.item(index, _MISSING_SLOT)
+            counts = tables.counts[index]
+            missing_count = tables.counts.item(index, _MISSING_SLOT)
             if column.is_categorical:
                 listed_counts = [*counts[: len(labels[index])].tolist(), counts.item(MAX_STREAM_CATEGORIES)]
                 entries[column.name] = FeatureSummary(labels[index], listed_counts, missing_count).format_entry(column)
                 continue
-            slots, dropped_bits = counts[:_SLOT_COUNT].nonzero()[0], tables.dropped_bits.item(index)
+            slots = counts[:_SLOT_COUNT].nonzero()[0]
+            dropped_bits = tables.dropped_bits.item(index)
             slots = slots[tables.keys[index, slots].argsort()]
             keys = tables.keys[index, slots]
             thresholds = np.copysign((np.abs(keys) << dropped_bits).view(np.float64), keys)
@@ -96,7 +100,9 @@ def _add_rows(tables: _Tables, rows: Array) -> None:
     for start in range(0, len(rows), _TILE_ROW_COUNT):
         tile = rows[start : start + _TILE_ROW_COUNT]
         for feature in range(len(tables.counts)):
-            keys, counts, dropped_bits = tables.keys[feature], tables.counts[feature], tables.dropped_bits[feature]
+            keys = tables.keys[feature]
+            counts = tables.counts[feature]
+            dropped_bits = tables.dropped_bits[feature]
             if tables.is_categorical[feature]:
                 for row in range(len(tile)):
                     value = tile[row, feature]
@@ -121,7 +127,8 @@ def _add_weighted_values(tables: _Tables, feature: int, values: Array, row_count
 def _compute_key(value: float, dropped_bits: int) -> int:
     """Round toward infinity, so that the rounded value is an inclusive upper bound."""
     bits = float_to_bits(value)
-    magnitude, sign = min(bits & MAGNITUDE_MASK, _MAX_MAGNITUDE), bits >> 63
+    magnitude = min(bits & MAGNITUDE_MASK, _MAX_MAGNITUDE)
+    sign = bits >> 63
     return -((sign - (magnitude ^ sign)) >> dropped_bits)
 
 
@@ -139,8 +146,10 @@ def _add_key(keys: Array, counts: Array, key: int, row_count: int) -> bool:
 @jit_internal
 def _register_bin(tables: _Tables, feature: int) -> int:
     """Count a new bin, drop bits while there are too many, and return the number of dropped bits."""
-    keys, counts = tables.keys[feature], tables.counts[feature]
-    old_keys, old_counts = tables.scratch[0], tables.scratch[1]
+    keys = tables.keys[feature]
+    counts = tables.counts[feature]
+    old_keys = tables.scratch[0]
+    old_counts = tables.scratch[1]
     tables.bin_counts[feature] += 1
     while tables.bin_counts[feature] > _MAX_BIN_COUNT:
         for slot in range(_SLOT_COUNT):

@@ -51,7 +51,9 @@ class Block(NamedTuple):
 
 class StreamTreeGrower:
     def __init__(self, metadata: StreamMetadata, state: StreamTreeState, context: ExecutionContext) -> None:
-        self.state, self._metadata, self._context = state, metadata, context
+        self.state = state
+        self._metadata = metadata
+        self._context = context
         self._parameters = StreamParameters.from_options(metadata.options)
         self._precisions = np.array([get_column_precision(column) for column in metadata.features], PRECISION_DTYPE)
         self._scratch_pool = ScratchPool(lambda: LeafScratch.allocate_buffers(state))
@@ -62,10 +64,13 @@ class StreamTreeGrower:
         if state is not self.state:
             self.state, self._scratch_pool = state, ScratchPool(lambda: LeafScratch.allocate_buffers(state))
         self._track_identifiers(rows)
-        leaf_capacity, leaf_count = len(state.leaves), int(state.leaf_count[0])
+        leaf_capacity = len(state.leaves)
+        leaf_count = int(state.leaf_count[0])
         partition, row_leaves = np.empty((2, len(rows)), np.uint32)
         starts, stops, request_rows = np.zeros((3, leaf_capacity), np.int64)
-        position, precisions, parameters = self._metadata.row_count, self._precisions, self._parameters
+        position = self._metadata.row_count
+        precisions = self._precisions
+        parameters = self._parameters
         block = Block(rows, position, partition, row_leaves, starts, stops, request_rows, precisions, parameters)
 
         def route_range(start: int, stop: int) -> None:
@@ -94,11 +99,14 @@ class StreamTreeGrower:
 
         The state is only the range, so the proof is a value equal to a bound, or more rows than the range has integers.
         """
-        ranges, position = self._metadata.identifier_ranges, self._metadata.row_count
+        ranges = self._metadata.identifier_ranges
+        position = self._metadata.row_count
         for feature, column in enumerate(self._metadata.features if ranges else ()):
             if column.name in ranges:
-                (low, high), values = ranges.pop(column.name), rows[:, feature]
-                lows, highs = np.minimum.accumulate(np.r_[low, values]), np.maximum.accumulate(np.r_[high, values])
+                low, high = ranges.pop(column.name)
+                values = rows[:, feature]
+                lows = np.minimum.accumulate(np.r_[low, values])
+                highs = np.maximum.accumulate(np.r_[high, values])
                 is_unique = (highs - lows)[1:] >= position + np.arange(len(values))  # false for a missing value
                 is_unique &= (values != lows[:-1]) & (values != highs[:-1])
                 is_unique &= values == np.floor(values)
@@ -126,7 +134,9 @@ def _grow_leaves(
 @jit_internal
 def _consume_rows(state: StreamTreeState, leaf: int, block: Block, scratch: LeafScratch) -> bool:
     """Learn a leaf's rows until it requests a split, and return whether it does."""
-    record, parameters, row_bytes = state.leaves[leaf], block.parameters, 8 * block.rows.shape[1]
+    record = state.leaves[leaf]
+    parameters = block.parameters
+    row_bytes = 8 * block.rows.shape[1]
     depth = state.nodes[record.node].depth
     may_split = state.leaf_count[0] < parameters.max_leaves and depth < parameters.max_depth
     next_check = (record.row_count // parameters.check_every + 1) * parameters.check_every if may_split else 0
@@ -152,7 +162,8 @@ def _consume_rows(state: StreamTreeState, leaf: int, block: Block, scratch: Leaf
                 naive_bayes.select_features(state, leaf, scratch)
             next_check += is_check_due * parameters.check_every
             if is_check_due and best >= 0 and should_split(parameters, scratch, best, second, class_count):
-                block.starts[leaf], block.request_rows[leaf] = index + 1, row_index
+                block.starts[leaf] = index + 1
+                block.request_rows[leaf] = row_index
                 return True
     return False
 
@@ -166,8 +177,10 @@ def _apply_pending_splits(
         for index in range(count):
             earliest = index if block.request_rows[pending[index]] < block.request_rows[pending[earliest]] else earliest
         count -= 1
-        leaf, pending[earliest] = pending[earliest], pending[count]
-        sibling, may_split = state.leaf_count[0], state.leaf_count[0] < block.parameters.max_leaves
+        leaf = pending[earliest]
+        pending[earliest] = pending[count]
+        sibling = state.leaf_count[0]
+        may_split = state.leaf_count[0] < block.parameters.max_leaves
         if may_split:
             node_index = state.leaves[leaf].node
             feature = rank_features(state, leaf, block.first_position + block.request_rows[leaf], scratch)[0]
@@ -184,11 +197,15 @@ def _apply_pending_splits(
 def _store_split(state: StreamTreeState, leaf: int, split: Record, categories: Array, precisions: Array) -> None:
     node_index = state.leaves[leaf].node
     node = state.nodes[node_index]
-    node.kind, node.feature, node.threshold = split.kind, split.feature, np.inf
-    node.missing_goes_right, node.saw_missing = not split.missing_goes_left, split.saw_missing
+    node.kind = split.kind
+    node.feature = split.feature
+    node.threshold = np.inf
+    node.missing_goes_right = not split.missing_goes_left
+    node.saw_missing = split.saw_missing
     if split.kind == THRESHOLD:
         edges = state.bin_edges[leaf, state.feature_layout[split.feature].bin_offset // BIN_STRIDE]
-        low, high = edges[UPPER, split.left_bin], edges[LOWER, split.right_bin]
+        low = edges[UPPER, split.left_bin]
+        high = edges[LOWER, split.right_bin]
         node.threshold = choose_threshold(precisions[split.feature], low, high)
     category_count = split.category_count if split.kind == CATEGORICAL else 0
     for category in categories[split.category_offset : split.category_offset + category_count]:
@@ -204,11 +221,13 @@ def _create_children(state: StreamTreeState, leaf: int, sibling: int, left_sums:
     keeps_histograms = drift.has_drift(state, leaf)
     for class_index in range(len(left_sums) - 1):
         # Inherited rows are in no histogram, so they are divided in the proportion of the class's observed rows.
-        inherited, observed = state.inherited_counts[leaf, class_index], state.observed_counts[leaf, class_index]
+        inherited = state.inherited_counts[leaf, class_index]
+        observed = state.observed_counts[leaf, class_index]
         left_fraction = left_sums[class_index] / observed if observed else left_sums[-1] / state.leaves[leaf].row_count
         left_count = int(np.rint(inherited * left_fraction))
         if not keeps_histograms:
-            inherited, left_count = inherited + observed, left_count + left_sums[class_index]
+            inherited = inherited + observed
+            left_count = left_count + left_sums[class_index]
         state.inherited_counts[leaf, class_index] = left_count
         state.inherited_counts[sibling, class_index] = inherited - left_count
     for index in range(state.tempering_losses.shape[1]):
@@ -222,17 +241,24 @@ def _create_children(state: StreamTreeState, leaf: int, sibling: int, left_sums:
     for side, child in enumerate((leaf, sibling)):
         state.leaves[child].node = parent.left_child + side
         node = state.nodes[parent.left_child + side]
-        node.kind, node.leaf, node.depth = LEAF, child, parent.depth + 1
+        node.kind = LEAF
+        node.leaf = child
+        node.depth = parent.depth + 1
 
 
 @jit_inline
 def _partition_rows(state: StreamTreeState, node_index: int, leaf: int, sibling: int, block: Block) -> None:
     """Divide the unconsumed rows of a split node between its children, in stable order."""
-    boundary, right_count = block.starts[leaf], 0
+    boundary = block.starts[leaf]
+    right_count = 0
     for row_index in block.partition[boundary : block.stops[leaf]]:
         is_right = goes_right(state.nodes, state.left_categories, node_index, block.rows[row_index])
-        block.partition[boundary], block.partition_scratch[right_count] = row_index, row_index
-        boundary, right_count = boundary + 1 - is_right, right_count + is_right
+        block.partition[boundary] = row_index
+        block.partition_scratch[right_count] = row_index
+        boundary = boundary + 1 - is_right
+        right_count = right_count + is_right
     for index in range(right_count):
         block.partition[boundary + index] = block.partition_scratch[index]
-    block.starts[sibling], block.stops[sibling], block.stops[leaf] = boundary, boundary + right_count, boundary
+    block.starts[sibling] = boundary
+    block.stops[sibling] = boundary + right_count
+    block.stops[leaf] = boundary

@@ -21,7 +21,8 @@ def get_category_bin(layout: Record, category: float) -> int:
 
 @jit_inline
 def accumulate_row(state: StreamTreeState, leaf: int, row: Array, class_index: int) -> None:
-    counts, edges_address = state.histograms[leaf, class_index], get_address(state.bin_edges[leaf])
+    counts = state.histograms[leaf, class_index]
+    edges_address = get_address(state.bin_edges[leaf])
     state.observed_counts[leaf, class_index] += 1
     for numerical_index in range(len(state.numerical_features)):
         value = row[to_uint64(state.numerical_features[numerical_index])]
@@ -30,8 +31,10 @@ def accumulate_row(state: StreamTreeState, leaf: int, row: Array, class_index: i
             if np.isnan(value):
                 bin_index = MAX_VALUE_BINS
             else:
-                histogram, edges = state.histograms[leaf], state.bin_edges[leaf, numerical_index]
-                used_counts, class_counts = state.used_bin_counts[leaf], state.observed_counts[leaf]
+                histogram = state.histograms[leaf]
+                edges = state.bin_edges[leaf, numerical_index]
+                used_counts = state.used_bin_counts[leaf]
+                class_counts = state.observed_counts[leaf]
                 bin_index = _insert_value(
                     value, bin_index, edges, used_counts, numerical_index, histogram, class_counts
                 )
@@ -52,7 +55,8 @@ def _insert_value(
     """
     bin_offset = feature * BIN_STRIDE
     if used_counts[feature] == MAX_VALUE_BINS:
-        lower_bin, upper_bin = max(next_bin - 1, 0), min(next_bin, MAX_VALUE_BINS - 1)
+        lower_bin = max(next_bin - 1, 0)
+        upper_bin = min(next_bin, MAX_VALUE_BINS - 1)
         row_count = lower_row_count = upper_row_count = 0
         for class_index in range(len(class_counts)):
             row_count += class_counts[class_index]
@@ -87,14 +91,17 @@ def _insert_value(
 @jit_inline
 def _merge_smallest_pair(edges: Array, histogram: Array, bin_offset: int, class_count: int, max_gap: float) -> int:
     """Merge the two adjacent bins with the fewest rows, and return the merged bin's index."""
-    merged_bin, min_pair_count, previous_row_count = 0, np.inf, np.inf
+    merged_bin = 0
+    min_pair_count = np.inf
+    previous_row_count = np.inf
     for index in range(MAX_VALUE_BINS):
         row_count = 0
         for class_index in range(class_count):
             row_count += histogram[class_index, bin_offset + index]
         is_near = index > 0 and edges[LOWER, index] - edges[UPPER, index - 1] <= max_gap
         if is_near and previous_row_count + row_count < min_pair_count:
-            merged_bin, min_pair_count = index - 1, previous_row_count + row_count
+            merged_bin = index - 1
+            min_pair_count = previous_row_count + row_count
         previous_row_count = float(row_count)
     edges[LOWER, merged_bin + 1] = edges[LOWER, merged_bin]
     for index in range(merged_bin, MAX_VALUE_BINS):

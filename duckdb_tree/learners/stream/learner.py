@@ -32,7 +32,9 @@ class StreamTreeLearner:
     def __init__(
         self, metadata: StreamMetadata, state: StreamTreeState, columns: Sequence[Column], context: ExecutionContext
     ) -> None:
-        self._metadata, self._context, self._grower = metadata, context, StreamTreeGrower(metadata, state, context)
+        self._metadata = metadata
+        self._context = context
+        self._grower = StreamTreeGrower(metadata, state, context)
         self._source_columns = [columns[index] for index in match_columns(metadata.columns, columns)]
         self._summary = StreamSummary(metadata.features)
         self._initial_options: Options | None = None  # None when resuming
@@ -119,7 +121,8 @@ class StreamTreeLearner:
             self._pending_block.exception()  # waits without raising, so that cancellation takes precedence
             self._context.raise_if_cancelled()
             self._pending_block.result()
-        rows, self._block_row_count = self._block[: self._block_row_count], 0
+        rows = self._block[: self._block_row_count]
+        self._block_row_count = 0
         self._block, self._back_block = self._back_block, self._block
         if in_background:
             self._pending_block = self._executor.submit(self._grower.learn_block, rows, reader.label_counts)
@@ -129,7 +132,8 @@ class StreamTreeLearner:
 
 def _validate_first_batch(metadata: StreamMetadata, options: Options) -> None:
     """Reject an empty source and ambiguous columns. Updates are exempt, as they take no options to resolve these."""
-    target, class_count = metadata.target, len(metadata.labels[-1])
+    target = metadata.target
+    class_count = len(metadata.labels[-1])
     if not metadata.row_count:
         reason = f"target {target.name!r} is missing in every row" if metadata.skipped_row_count else ""
         raise TreeError(reason or "the source has no rows", "pass at least one row with a target")

@@ -38,10 +38,12 @@ def load_state(model: Model) -> tuple[StreamMetadata, StreamTreeState]:
     ]
     require_columns(list(model.learner_state), [field.name for field in fields])
     columns = {field.name: cast_column(model.learner_state[field.name], field) for field in fields}
-    metadata, leaf_nodes = _load_metadata(model), (model.nodes.split_kind == LEAF).nonzero()[0]
+    metadata = _load_metadata(model)
+    leaf_nodes = (model.nodes.split_kind == LEAF).nonzero()[0]
     *category_counts, class_count = map(len, metadata.labels)
     state = create_state(metadata.features, len(leaf_nodes), class_count, np.array(category_counts))
-    state.leaf_count[0], state.leaves["node"] = len(leaf_nodes), leaf_nodes
+    state.leaf_count[0] = len(leaf_nodes)
+    state.leaves["node"] = leaf_nodes
     state.nodes["leaf"][leaf_nodes] = np.arange(len(leaf_nodes))
     _load_splits(model, metadata, columns["saw_missing"], state)
     leaf_columns = {name: column.take(leaf_nodes) for name, column in columns.items()}
@@ -99,7 +101,8 @@ def _load_metadata(model: Model) -> StreamMetadata:
 
 
 def _load_splits(model: Model, metadata: StreamMetadata, saw_missing: pa.Array, state: StreamTreeState) -> None:
-    tree, nodes = model.nodes, state.nodes[: model.nodes.node_count]
+    tree = model.nodes
+    nodes = state.nodes[: model.nodes.node_count]
     _require_valid(tree.child_count <= 2, "splits")
     nodes["left_child"], nodes["kind"] = tree.first_child, tree.split_kind
     nodes["feature"] = np.maximum(tree.feature, 0)
@@ -138,13 +141,17 @@ def _load_bins(columns: dict[str, pa.Array], state: StreamTreeState) -> tuple[Ar
     upper_counts, upper = _flatten_lists(columns, "bin_greatest")
     _require_valid((bin_counts == lower_counts) & (bin_counts == upper_counts), "bins")
     _require_valid((features >= 0) & (features < len(state.feature_layout)), "bins")
-    leaves, is_missing, layout = np.arange(leaf_count).repeat(bin_counts), np.isnan(lower), state.feature_layout
-    offsets, infrequent_bins = layout["bin_offset"][features], layout["infrequent_bin"][features]
+    leaves = np.arange(leaf_count).repeat(bin_counts)
+    is_missing = np.isnan(lower)
+    layout = state.feature_layout
+    offsets = layout["bin_offset"][features]
+    infrequent_bins = layout["infrequent_bin"][features]
     is_first = np.diff(leaves * global_bin_count + offsets, prepend=-1) != 0
     starts = is_first.nonzero()[0]
     ranks = np.arange(len(leaves)) - starts.repeat(np.diff(starts, append=len(leaves)))
 
-    is_numerical, bins = (infrequent_bins < 0) & ~is_missing, np.where(infrequent_bins < 0, ranks, lower)
+    is_numerical = (infrequent_bins < 0) & ~is_missing
+    bins = np.where(infrequent_bins < 0, ranks, lower)
     is_ascending = (lower <= upper) & (is_first | (np.roll(upper, 1) < lower)) & (ranks < MAX_VALUE_BINS)
     is_category = (bins >= 0) & (bins < infrequent_bins + (infrequent_bins == parameters.MAX_STREAM_CATEGORIES))
     _require_valid(is_missing | np.where(is_numerical, is_ascending, is_category), "bins")
@@ -152,7 +159,8 @@ def _load_bins(columns: dict[str, pa.Array], state: StreamTreeState) -> tuple[Ar
     _require_valid(np.diff(leaves * global_bin_count + global_bins) > 0, "bins")
     state.bin_edges[:, :, UPPER], state.bin_edges[:, :, LOWER] = np.inf, np.nan
     leaf_features = (leaves * len(state.numerical_features) + offsets // BIN_STRIDE)[is_numerical]
-    edges, ranks = state.bin_edges.reshape(-1, 2, BIN_STRIDE), ranks[is_numerical]
+    edges = state.bin_edges.reshape(-1, 2, BIN_STRIDE)
+    ranks = ranks[is_numerical]
     edges[leaf_features, UPPER, ranks], edges[leaf_features, LOWER, ranks] = upper[is_numerical], lower[is_numerical]
     state.used_bin_counts.reshape(-1)[:] = np.bincount(leaf_features, minlength=state.used_bin_counts.size)
     return bin_counts, global_bins

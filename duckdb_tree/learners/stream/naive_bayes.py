@@ -36,10 +36,12 @@ def is_prequential_test_due(row_count: int, depth: int) -> bool:
 @jit_internal
 def select_features(state: StreamTreeState, leaf: int, scratch: LeafScratch) -> None:
     """Select, by descending gain in `scratch.splits`, the features whose gain exceeds the noise gain."""
-    selected, selected_count = state.naive_bayes_features[leaf], 0
+    selected = state.naive_bayes_features[leaf]
+    selected_count = 0
     noise_gain = estimate_noise_gain(scratch.node_sums, _FEATURE_SELECTION_Z_SCORE)
     for feature in range(len(scratch.splits)):
-        gain, rank = scratch.splits[feature].penalized_gain, selected_count
+        gain = scratch.splits[feature].penalized_gain
+        rank = selected_count
         if gain <= noise_gain:
             continue
         while rank and gain > scratch.splits[selected[rank - 1]].penalized_gain:
@@ -54,13 +56,19 @@ def select_features(state: StreamTreeState, leaf: int, scratch: LeafScratch) -> 
 @jit_inline
 def update_prequential_score(state: StreamTreeState, leaf: int, row: Array, label: int, scratch: LeafScratch) -> None:
     """Test naive Bayes and the majority class on a row of class `label`, before the leaf learns it."""
-    record, scores, likelihoods = state.leaves[leaf], scratch.class_scores[0], scratch.class_scores[1]
-    priors, log_likelihoods = scratch.class_scores[2], scratch.class_scores[3]
-    inherited, observed = state.inherited_counts[leaf], state.observed_counts[leaf]
+    record = state.leaves[leaf]
+    scores = scratch.class_scores[0]
+    likelihoods = scratch.class_scores[1]
+    priors = scratch.class_scores[2]
+    log_likelihoods = scratch.class_scores[3]
+    inherited = state.inherited_counts[leaf]
+    observed = state.observed_counts[leaf]
     for class_index in range(len(scores)):
-        scores[class_index], log_likelihoods[class_index] = observed[class_index] / record.row_count, 1.0
+        scores[class_index] = observed[class_index] / record.row_count
+        log_likelihoods[class_index] = 1.0
     for feature in state.naive_bayes_features[leaf, : record.naive_bayes_feature_count]:
-        layout, value = state.feature_layout[feature], row[feature]
+        layout = state.feature_layout[feature]
+        value = row[feature]
         if layout.infrequent_bin < 0:
             numerical_index = layout.bin_offset // BIN_STRIDE
             last_bin = state.used_bin_counts[leaf, numerical_index] - 1
@@ -86,20 +94,27 @@ def update_prequential_score(state: StreamTreeState, leaf: int, row: Array, labe
 @jit_inline
 def _estimate_likelihoods(state: StreamTreeState, leaf: int, feature: int, bin_index: int, out: Array) -> bool:
     """Write P(bin | class) for each class to `out`, and return whether any row supports the estimate."""
-    layout, row_count = state.feature_layout[feature], state.leaves[leaf].row_count
-    bandwidth, first_bin, last_bin = 1, bin_index, bin_index
+    layout = state.feature_layout[feature]
+    row_count = state.leaves[leaf].row_count
+    bandwidth = 1
+    first_bin = bin_index
+    last_bin = bin_index
     if layout.infrequent_bin < 0:
         # Narrow bins have few rows, so smooth them with a triangular kernel that narrows as the row count grows.
         bin_count = state.used_bin_counts[leaf, layout.bin_offset // BIN_STRIDE]
         bandwidth = 1 + int(_BANDWIDTH_FACTOR * bin_count / np.sqrt(np.sqrt(row_count)))
-        first_bin, last_bin = max(bin_index - bandwidth + 1, 0), min(bin_index + bandwidth, bin_count) - 1
+        first_bin = max(bin_index - bandwidth + 1, 0)
+        last_bin = min(bin_index + bandwidth, bin_count) - 1
     total = 0
     for class_index in range(len(out)):
-        counts, weighted_count = state.histograms[leaf, class_index, layout.bin_offset :], 0
+        counts = state.histograms[leaf, class_index, layout.bin_offset :]
+        weighted_count = 0
         for neighbor in range(first_bin, last_bin + 1 if state.observed_counts[leaf, class_index] else first_bin):
             weighted_count += (bandwidth - abs(neighbor - bin_index)) * counts[neighbor]
-        out[class_index], total = weighted_count / (bandwidth * bandwidth), total + weighted_count
-    marginal, missing_bin = total / (bandwidth * bandwidth * row_count), layout.bin_offset + layout.missing_bin
+        out[class_index] = weighted_count / (bandwidth * bandwidth)
+        total = total + weighted_count
+    marginal = total / (bandwidth * bandwidth * row_count)
+    missing_bin = layout.bin_offset + layout.missing_bin
     for class_index in range(len(out)):
         non_missing_count = state.observed_counts[leaf, class_index] - state.histograms[leaf, class_index, missing_bin]
         out[class_index] = (out[class_index] + _PSEUDOCOUNT * marginal) / (non_missing_count + _PSEUDOCOUNT)

@@ -29,9 +29,11 @@ def route_rows(nodes: Array, left_categories: Array, rows: Array, leaves: Array)
     """Write each row's leaf index to the uint32 (row_count,) `leaves`."""
     active_rows = view_array(np.uint32, allocate_stack(_TILE_BYTES), _TILE_ROW_COUNT)
     for start in range(0, len(rows), _TILE_ROW_COUNT):
-        tile, row_nodes = rows[start : start + _TILE_ROW_COUNT], leaves[start : start + _TILE_ROW_COUNT]
+        tile = rows[start : start + _TILE_ROW_COUNT]
+        row_nodes = leaves[start : start + _TILE_ROW_COUNT]
         for row in range(len(tile)):
-            row_nodes[row], active_rows[row] = 0, row
+            row_nodes[row] = 0
+            active_rows[row] = row
         active_count = len(tile) if nodes[0].left_child else 0
         while active_count:
             next_count = to_uint64(0)
@@ -39,7 +41,8 @@ def route_rows(nodes: Array, left_categories: Array, rows: Array, leaves: Array)
                 row = active_rows[position]
                 is_right = goes_right(nodes, left_categories, row_nodes[row], tile[row])
                 child = nodes[row_nodes[row]].left_child + np.uint32(is_right)
-                row_nodes[row], active_rows[next_count] = child, row
+                row_nodes[row] = child
+                active_rows[next_count] = row
                 next_count += to_uint64(nodes[child].left_child != 0)
             active_count = to_int64(next_count)
         for row in range(len(tile)):

@@ -25,9 +25,11 @@ class RowReader:
     ) -> None:
         """`source_columns` are the source's matches for `metadata.columns`, and `fields` are all of a chunk's."""
         columns = metadata.columns
-        self._metadata, self._source_columns = metadata, source_columns
+        self._metadata = metadata
+        self._source_columns = source_columns
         self._binding = ColumnBinding(columns, fields, "the source", time_zone)
-        self._fields, self._column_views = self._binding.fields, self._binding.column_views
+        self._fields = self._binding.fields
+        self._column_views = self._binding.column_views
         self._float_converters = {
             index: round_to_float if column.sql_type == "FLOAT" else widen_floats
             for index, (column, source_column) in enumerate(zip(columns, source_columns, strict=True))
@@ -35,7 +37,8 @@ class RowReader:
         }
         self._dictionary = CategoryDictionary(len(columns))
         self._stored_label_counts = np.array([len(labels) for labels in metadata.labels])
-        self._tile, self._has_nan = np.empty((len(columns), _TILE_ROW_COUNT)), np.zeros(len(columns), np.bool_)
+        self._tile = np.empty((len(columns), _TILE_ROW_COUNT))
+        self._has_nan = np.zeros(len(columns), np.bool_)
         for index, (column, labels, field) in enumerate(zip(columns, metadata.labels, self._fields, strict=True)):
             if labels and not field.is_null_type:
                 values = parse_values(pa.array(labels, pa.string()), column, field.arrow_type)
@@ -68,10 +71,13 @@ class RowReader:
 
     def update_metadata(self) -> None:
         """Record the new categories and classes, and the features that had NaN."""
-        metadata, label_counts = self._metadata, self.label_counts
+        metadata = self._metadata
+        label_counts = self.label_counts
         metadata.nan_feature_names |= {metadata.features[index].name for index in self._has_nan[:-1].nonzero()[0]}
         for index in (label_counts > self._stored_label_counts).nonzero()[0].tolist():
-            column, source_column, labels = metadata.columns[index], self._source_columns[index], metadata.labels[index]
+            column = metadata.columns[index]
+            source_column = self._source_columns[index]
+            labels = metadata.labels[index]
             values = self._dictionary.get_categories(index, self._fields[index])[len(labels) : label_counts[index]]
             for text in format_values(values, source_column):
                 label = text if source_column.sql_type == column.sql_type else canonicalize_label(text, column)
@@ -88,7 +94,8 @@ def _read_rows(views: Array, start: int, hash_table: HashTable, tile: Array, has
     for offset in range(0, len(out), _TILE_ROW_COUNT):
         row_count = min(_TILE_ROW_COUNT, len(out) - offset)
         for index in range(len(views)):
-            values, may_insert = tile[index, :row_count], hash_table.category_counts[index] < MAX_STREAM_CATEGORIES
+            values = tile[index, :row_count]
+            may_insert = hash_table.category_counts[index] < MAX_STREAM_CATEGORIES
             null_count = read_column(views[index], index, start + offset, hash_table, may_insert, values)
             if views[index].storage == FLOATING and not has_nan[index]:
                 has_nan[index] = count_missing(values) > null_count

@@ -38,7 +38,8 @@ def build_stream_model(metadata: StreamMetadata, state: StreamTreeState, extra_i
     node_order = _sort_breadth_first(state)
     tree = _build_tree(state, node_order, label_orders, Target(metadata.target, classes))
     tree = tree.apply_smoothing(metadata.options.get("smoothing", 0))
-    nodes, nan_names = state.nodes[node_order], metadata.nan_feature_names
+    nodes = state.nodes[node_order]
+    nan_names = metadata.nan_feature_names
     nan_features = [index for index, column in enumerate(metadata.features) if column.name in nan_names]
     id_ranges = dict(sorted(metadata.identifier_ranges.items()))
     training_info = {
@@ -84,7 +85,8 @@ def _build_tree(state: StreamTreeState, node_order: Array, label_orders: list[Ar
         splits = (nodes["depth"][internal_nodes] == depth).nonzero()[0]
         counts[internal_nodes[splits]] = counts[2 * splits + 1] + counts[2 * splits + 2]
 
-    categories, category_counts = [], np.full(len(nodes), -1)
+    categories = []
+    category_counts = np.full(len(nodes), -1)
     for split in (nodes["kind"][internal_nodes] == CATEGORICAL).nonzero()[0]:
         node = node_order[internal_nodes[split]]
         goes_left = np.unpackbits(state.left_categories[node].view(np.uint8), bitorder="little")
@@ -114,7 +116,8 @@ def _build_naive_bayes_leaves(
     if tree.smoothing:  # tempering falls back on the priors where the features do not help
         has_advantage |= records["naive_bayes_feature_count"] > 0
     node_indices = ((nodes["kind"] == LEAF) & has_advantage & (records["row_count"] > 0)).nonzero()[0]
-    leaves, records = nodes["leaf"][node_indices].astype(np.int64), records[node_indices]
+    leaves = nodes["leaf"][node_indices].astype(np.int64)
+    records = records[node_indices]
     is_selected = np.arange(MAX_NAIVE_BAYES_FEATURES) < records["naive_bayes_feature_count"][:, None]
     table_leaves, ranks = is_selected.nonzero()
     features = state.naive_bayes_features[leaves[table_leaves], ranks]
@@ -122,10 +125,13 @@ def _build_naive_bayes_leaves(
     # A table has an entry for each non-empty bin, except the infrequent and missing bins.
     layout = state.feature_layout[features]
     bin_counts = np.where(layout["infrequent_bin"] < 0, layout["missing_bin"], layout["infrequent_bin"])
-    tables, bins = np.arange(len(features)).repeat(bin_counts), concatenate_ranges(0 * bin_counts, bin_counts)
+    tables = np.arange(len(features)).repeat(bin_counts)
+    bins = concatenate_ranges(0 * bin_counts, bin_counts)
     has_rows = state.histograms[leaves[table_leaves[tables]], :, layout["bin_offset"][tables] + bins].any(axis=1)
-    tables, bins = tables[has_rows], bins[has_rows]
-    entry_leaves, entry_counts = leaves[table_leaves[tables]], np.bincount(tables, minlength=len(features))
+    tables = tables[has_rows]
+    bins = bins[has_rows]
+    entry_leaves = leaves[table_leaves[tables]]
+    entry_counts = np.bincount(tables, minlength=len(features))
     likelihoods = np.empty((len(tables), state.observed_counts.shape[1]))
     fill_likelihoods(state, entry_leaves, features[tables], bins, likelihoods)
 
@@ -155,7 +161,8 @@ def _build_naive_bayes_leaves(
 
 def _build_state_columns(state: StreamTreeState, nodes: Array) -> dict[str, pa.Array]:
     """Return the columns of STREAM_STATE_SCHEMA. They store only non-empty bins and observed classes."""
-    is_leaf, layout = nodes["kind"] == LEAF, state.feature_layout
+    is_leaf = nodes["kind"] == LEAF
+    layout = state.feature_layout
     leaves = nodes["leaf"][is_leaf]
 
     def create_leaf_lists(values: Array, lengths: Array | int) -> pa.Array:
@@ -163,18 +170,21 @@ def _build_state_columns(state: StreamTreeState, nodes: Array) -> dict[str, pa.A
         node_lengths[is_leaf] = lengths
         return create_list_array(pa.array(values), node_lengths)
 
-    histograms, is_observed = state.histograms[leaves], state.observed_counts[leaves] > 0
+    histograms = state.histograms[leaves]
+    is_observed = state.observed_counts[leaves] > 0
     is_nonempty = histograms.any(axis=1)
     feature_order = np.concatenate([state.numerical_features, state.categorical_features])
     bin_features = feature_order.repeat(layout["bin_count"][feature_order]).astype(np.int32)
     # Both edges of a category's bin are its index.
     bin_indices = np.arange(len(bin_features), dtype=np.float64) - layout["bin_offset"][bin_features]
-    edges, numerical_bin_count = np.tile(bin_indices, (2, len(leaves), 1)), BIN_STRIDE * len(state.numerical_features)
+    edges = np.tile(bin_indices, (2, len(leaves), 1))
+    numerical_bin_count = BIN_STRIDE * len(state.numerical_features)
     for side in (UPPER, LOWER):
         edges[side, :, :numerical_bin_count] = state.bin_edges[leaves, :, side].reshape(len(leaves), -1)
     edges[:, :, layout["bin_offset"] + layout["missing_bin"]] = np.nan
 
-    bin_counts, class_counts = is_nonempty.sum(axis=1), is_observed.sum(axis=1)
+    bin_counts = is_nonempty.sum(axis=1)
+    class_counts = is_observed.sum(axis=1)
     counts = histograms[is_observed[:, :, None] & is_nonempty[:, None, :]]
     feature_counts = state.leaves["naive_bayes_feature_count"][leaves]
     features = state.naive_bayes_features[leaves][np.arange(MAX_NAIVE_BAYES_FEATURES) < feature_counts[:, None]]

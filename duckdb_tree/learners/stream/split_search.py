@@ -49,18 +49,25 @@ def rank_features(state: StreamTreeState, leaf: int, position: int, scratch: Lea
 
     Return the best and second-best features with a positive penalized gain (-1 for none), and the leaf's class count.
     """
-    sums, histogram, buffers = scratch.node_sums, state.histograms[leaf], scratch.split_scratch
+    sums = scratch.node_sums
+    histogram = state.histograms[leaf]
+    buffers = scratch.split_scratch
     for class_index in range(len(sums) - 1):
         sums[class_index] = state.observed_counts[leaf, class_index]
     sums[-1] = state.leaves[leaf].row_count
     node = create_search_node(sums, scratch.statistics_layout, scratch.split_parameters, buffers.active_statistics)
     best_feature = second_feature = -1
     for feature in range(len(scratch.splits)):
-        split, layout = scratch.splits[feature], scratch.feature_layout[feature]
-        split.penalized_gain, split.feature = 0.0, -1
+        split = scratch.splits[feature]
+        layout = scratch.feature_layout[feature]
+        split.penalized_gain = 0.0
+        split.feature = -1
         if len(node.active_statistics) < 2 or position < state.excluded_until_row[feature]:
             continue
-        bins, bin_count, offset, is_numerical = buffers.bins[0], 0, layout.bin_offset, layout.infrequent_bin < 0
+        bins = buffers.bins[0]
+        bin_count = 0
+        offset = layout.bin_offset
+        is_numerical = layout.infrequent_bin < 0
         if is_numerical:
             bin_count = state.used_bin_counts[leaf, offset // BIN_STRIDE]
             for index in range(bin_count):

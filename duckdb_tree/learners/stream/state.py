@@ -93,11 +93,15 @@ def create_state(
 ) -> StreamTreeState:
     """Return a tree with one empty leaf."""
     is_categorical = np.array([column.is_categorical for column in features])
-    numerical, categorical = (~is_categorical).nonzero()[0], is_categorical.nonzero()[0]
-    layout, bin_order = np.zeros(len(features), FEATURE_LAYOUT_DTYPE), np.concatenate([numerical, categorical])
+    numerical = (~is_categorical).nonzero()[0]
+    categorical = is_categorical.nonzero()[0]
+    layout = np.zeros(len(features), FEATURE_LAYOUT_DTYPE)
+    bin_order = np.concatenate([numerical, categorical])
     bin_counts = np.where(is_categorical, category_capacities + 2, BIN_STRIDE)
     layout["bin_offset"][bin_order] = bin_counts[bin_order].cumsum() - bin_counts[bin_order]
-    layout["bin_count"], layout["missing_bin"], layout["presorted_index"] = bin_counts, bin_counts - 1, -1
+    layout["bin_count"] = bin_counts
+    layout["missing_bin"] = bin_counts - 1
+    layout["presorted_index"] = -1
     layout["infrequent_bin"] = np.where(is_categorical, bin_counts - 2, -1)
     histogram_shape = (int(leaf_capacity), int(class_capacity), int(bin_counts.sum()))
     if math.prod(histogram_shape) > MAX_STREAM_COUNTS:
@@ -151,13 +155,16 @@ def reserve_capacity(
         getattr(new, name)[:leaf_count] = getattr(old, name)[:leaf_count]
     for name in ("inherited_counts", "observed_counts", "rank_sums"):
         getattr(new, name)[:leaf_count, :class_count] = getattr(old, name)[:leaf_count]
-    source, destination = old.histograms[:leaf_count], new.histograms[:leaf_count, :class_count]
+    source = old.histograms[:leaf_count]
+    destination = new.histograms[:leaf_count, :class_count]
     numerical_bin_count = BIN_STRIDE * len(old.numerical_features)
     destination[..., :numerical_bin_count] = source[..., :numerical_bin_count]
     for feature in old.categorical_features:
         # The infrequent bin is copied to its old index: it is empty until the capacity is MAX_STREAM_CATEGORIES.
-        old_layout, new_layout = old.feature_layout[feature], new.feature_layout[feature]
-        old_bins, new_bins = source[..., old_layout["bin_offset"] :], destination[..., new_layout["bin_offset"] :]
+        old_layout = old.feature_layout[feature]
+        new_layout = new.feature_layout[feature]
+        old_bins = source[..., old_layout["bin_offset"] :]
+        new_bins = destination[..., new_layout["bin_offset"] :]
         new_bins[..., : old_layout["missing_bin"]] = old_bins[..., : old_layout["missing_bin"]]
         new_bins[..., new_layout["missing_bin"]] = old_bins[..., old_layout["missing_bin"]]
     return new

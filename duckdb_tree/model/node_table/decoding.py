@@ -34,7 +34,9 @@ def decode_rows(table: pa.Table, header: dict[str, Any]) -> dict[str, Any]:
             raise InvalidModelError(f"its column {name!r} has NULLs")
     # Copies, since a view would keep the whole of DuckDB's chunk alive.
     columns: dict[str, Any] = {name: to_numpy(read_column(name)).copy() for name in (*_NON_NULL_NAMES, "parent_id")}
-    weight, impurity, conditions = columns["weight"], columns["impurity"], read_column("condition").dictionary_encode()
+    weight = columns["weight"]
+    impurity = columns["impurity"]
+    conditions = read_column("condition").dictionary_encode()
     if is_boosted:  # an imported model has no row counts, and its covers can be 0
         columns["row_count"] = to_numpy(read_column("row_count"), 0).copy()
     is_positive = np.greater_equal if is_boosted else np.greater
@@ -56,7 +58,8 @@ def decode_rows(table: pa.Table, header: dict[str, Any]) -> dict[str, Any]:
     if "value" in table.column_names:
         columns["stored_value"] = read_column("value").to_numpy(zero_copy_only=False)
 
-    predictions, classes = table["prediction"].combine_chunks(), header["classes"]
+    predictions = table["prediction"].combine_chunks()
+    classes = header["classes"]
     if classes:
         columns["predicted_class"] = _decode_predicted_classes(predictions, header["target"], classes)
     else:
@@ -67,7 +70,8 @@ def decode_rows(table: pa.Table, header: dict[str, Any]) -> dict[str, Any]:
         if classes:
             columns["value"] = columns.pop("stored_value").copy()
     if classes and not is_boosted:
-        counts, weights = read_column("class_counts"), read_column("class_weights")
+        counts = read_column("class_counts")
+        weights = read_column("class_weights")
         columns["class_statistics"] = _decode_class_maps(counts, weights, classes)
     else:
         columns["class_statistics"] = ClassStatistics.create_empty(len(table))
@@ -99,7 +103,8 @@ def cast_column(column: pa.Array, field: pa.Field) -> pa.Array:
 
 def _convert_to_map(structs: pa.StructArray, map_type: pa.MapType) -> pa.MapArray:
     """DuckDB reads a data frame's dictionaries as structs, with a field for each key."""
-    row_count, key_count = len(structs), structs.type.num_fields
+    row_count = len(structs)
+    key_count = structs.type.num_fields
     items = pa.concat_arrays([field.cast(map_type.item_type).fill_null(0) for field in structs.flatten()])
     rows, keys = np.divmod(np.arange(row_count * key_count), key_count)
     offsets = pa.array(np.arange(row_count + 1, dtype=np.int32) * key_count)
@@ -137,7 +142,8 @@ def _decode_entries(maps: pa.MapArray, name: str, classes: list[str]) -> tuple[A
     """Return the ascending keys, node × class_count + class, of the positive entries, and their values."""
     offsets = to_numpy(maps.offsets)
     entries = slice(offsets[0], offsets[-1])
-    class_indices, values = find_indices(maps.keys[entries], classes), to_numpy(maps.items[entries])
+    class_indices = find_indices(maps.keys[entries], classes)
+    values = to_numpy(maps.items[entries])
     if maps.null_count or not ((class_indices >= 0).all() and (values >= 0).all()):
         raise InvalidModelError(f"its {name} do not map its classes to non-negative numbers")
     keys = (np.arange(len(maps)) * len(classes)).repeat(np.diff(offsets)) + class_indices

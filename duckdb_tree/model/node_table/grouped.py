@@ -48,7 +48,8 @@ def read_grouped_model(table: pa.Table, key_column: Column) -> GroupedModel:
     if np.bincount(columns["group"][nodes.roots], minlength=len(keys)).tolist() != tree_counts:
         raise InvalidModelError("a group does not have the number of trees that its info gives")
 
-    splitter, runs = _GroupSplitter(header, headers, nodes, columns), []
+    splitter = _GroupSplitter(header, headers, nodes, columns)
+    runs = []
     for run in _find_runs(headers):
         try:
             runs.append(splitter.read_run(run))
@@ -77,7 +78,8 @@ def _find_runs(headers: list[dict[str, Any]]) -> list[range]:
 
 
 def _get_key_column(info: dict[str, Any]) -> Column:
-    name, sql_type = info.get("group_by"), info.get("group_by_type")
+    name = info.get("group_by")
+    sql_type = info.get("group_by_type")
     if isinstance(name, str) and isinstance(sql_type, str):
         column = Column(name, sql_type, is_categorical=True)
         if column.type_category is not TypeCategory.OTHER:
@@ -102,7 +104,9 @@ def _encode_keys(values: pa.Array, column: Column) -> tuple[list[GroupKey], Arra
 
 
 def _read_headers(infos: pa.ChunkedArray, groups: Array, keys: list[GroupKey], column: Column) -> list[dict[str, Any]]:
-    texts_by_group, rows, headers = defaultdict(set), to_numpy(pc.is_valid(infos).combine_chunks()).nonzero()[0], []
+    texts_by_group = defaultdict(set)
+    rows = to_numpy(pc.is_valid(infos).combine_chunks()).nonzero()[0]
+    headers = []
     for group, text in zip(groups[rows].tolist(), infos.drop_null().to_pylist(), strict=True):
         texts_by_group[group].add(str(text))
     for group, key in enumerate(keys):
@@ -160,11 +164,14 @@ class _GroupSplitter:
 
     def create_model(self, group: int) -> Model:
         nodes, rows = self._slice_groups(range(group, group + 1))
-        header, columns = self._headers[group], self._columns
-        lists, categories = nodes.categories, [list[str]() for _ in header["features"]]
+        header = self._headers[group]
+        columns = self._columns
+        lists = nodes.categories
+        categories = [list[str]() for _ in header["features"]]
         if (is_categorical := nodes.split_kind == CATEGORICAL).any():
             has_list = is_categorical[nodes.parent] & (nodes.parent >= 0) & ~nodes.is_last_child
-            texts, features = columns["categories"][rows], nodes.feature[nodes.parent]
+            texts = columns["categories"][rows]
+            features = nodes.feature[nodes.parent]
             lists, categories = encode_categories(texts, has_list, features, header["features"])
         return Model(
             **header,
@@ -177,8 +184,10 @@ class _GroupSplitter:
 
     def _slice_groups(self, groups: range) -> tuple[Tree, slice]:
         """Return the nodes of a run, with its own indices of features and classes, and their range among all nodes."""
-        header, rows = self._headers[groups.start], slice(self._offsets[groups.start], self._offsets[groups.stop])
-        nodes, changes = self._nodes.slice_nodes(rows.start, rows.stop), dict[str, Any]()
+        header = self._headers[groups.start]
+        rows = slice(self._offsets[groups.start], self._offsets[groups.stop])
+        nodes = self._nodes.slice_nodes(rows.start, rows.stop)
+        changes = dict[str, Any]()
         if (features := header["features"]) != self._header["features"]:
             changes["feature"] = _renumber_indices(nodes.feature, self._header["features"], features, "feature")
         if header["classes"] != self._header["classes"]:
@@ -188,16 +197,19 @@ class _GroupSplitter:
     def _compute_probabilities(self, nodes: Tree, groups: range) -> Array:
         """As `Tree.outputs` of a run's nodes, with the smoothing of each one's group."""
         parent, row_count, offsets, class_indices, frequencies, _ = nodes.compute_class_frequencies()
-        probabilities, first_node = np.empty((nodes.node_count, nodes.class_count)), self._offsets[groups.start]
+        probabilities = np.empty((nodes.node_count, nodes.class_count))
+        first_node = self._offsets[groups.start]
         for group in groups:
-            start, stop = self._offsets[group] - first_node, self._offsets[group + 1] - first_node
+            start = self._offsets[group] - first_node
+            stop = self._offsets[group + 1] - first_node
             arrays = parent[start:stop] - start, row_count[start:stop], offsets[start:], class_indices, frequencies
             tree = ClassFrequencies(*arrays, float(_get_smoothing(self._headers[group])))
             fill_all_probabilities(tree, probabilities[start:stop])
         return probabilities
 
     def _renumber_classes(self, nodes: Tree, classes: list[str]) -> dict[str, Any]:
-        statistics, all_classes = nodes.class_statistics, self._header["classes"]
+        statistics = nodes.class_statistics
+        all_classes = self._header["classes"]
         predicted_class = _renumber_indices(nodes.predicted_class, all_classes, classes, "class")
         if not statistics.class_count:
             return {"predicted_class": predicted_class}

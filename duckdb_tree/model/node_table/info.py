@@ -65,7 +65,8 @@ def read_info(texts: Collection[str]) -> dict[str, Any]:
     """Return the tree_count, and the `Model` fields that the distinct `texts` describe."""
     try:
         infos = [json.loads(text) for text in texts]
-        versions, model_ids = {int(info["format_version"]) for info in infos}, {info["model_id"] for info in infos}
+        versions = {int(info["format_version"]) for info in infos}
+        model_ids = {info["model_id"] for info in infos}
     except ValueError, TypeError, KeyError, OverflowError, RecursionError:
         raise InvalidModelError("its info is not the JSON that training wrote") from None
     if not infos:
@@ -96,11 +97,13 @@ def _check_types(value: Any, expected: Any, path: str) -> None:
 
 def _parse_info(info: dict[str, Any]) -> dict[str, Any]:
     _check_types(info, _INFO_TYPES, "info")
-    kind, classes = info["kind"], list(info["classes"])
+    kind = info["kind"]
+    classes = list(info["classes"])
     target = Column(info["target"], info["target_type"], info["task"] == "classification")
     features = [_get_column(feature["name"], feature["type"], feature["categorical"]) for feature in info["features"]]
     tree_count = info["tree_count"] if kind == "boosted" else info["options"]["trees"] if kind == "forest" else 1
-    prior, class_counts = info.get("prior", [0] * max(len(classes), 1)), info.get("class_counts", [0] * len(classes))
+    prior = info.get("prior", [0] * max(len(classes), 1))
+    class_counts = info.get("class_counts", [0] * len(classes))
     if len(class_counts) != len(classes) or not all(count >= 0 for count in class_counts):
         raise InvalidModelError("its info does not have class_counts for its classes")
     if not (
@@ -137,7 +140,8 @@ def _parse_info(info: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parse_boosting(info: dict[str, Any], class_count: int) -> Boosting:
-    link, baseline = info["link"], info["baseline"] if isinstance(info["baseline"], list) else [info["baseline"]]
+    link = info["link"]
+    baseline = info["baseline"] if isinstance(info["baseline"], list) else [info["baseline"]]
     links = REGRESSION_LINKS if not class_count else ("logit", "softmax") if class_count == 2 else ("softmax",)
     if link not in links:
         raise InvalidModelError(f"its info has the link {link!r}, which does not apply to {class_count} classes")

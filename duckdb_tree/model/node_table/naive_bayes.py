@@ -18,7 +18,8 @@ _MAX_ABS_LOGARITHM = 1e100  # so that no sum overflows
 def write_naive_bayes_columns(
     leaves: NaiveBayesLeaves, features: Sequence[Column], node_count: int
 ) -> dict[str, pa.Array]:
-    class_count, entry_counts = leaves.log_priors.shape[1], leaves.entry_counts
+    class_count = leaves.log_priors.shape[1]
+    entry_counts = leaves.entry_counts
     is_categorical = leaves.is_categorical(features)
     log_likelihoods = pa.array(leaves.log_likelihoods.ravel(), pa.float64())
     table_fields = [
@@ -40,8 +41,11 @@ def read_naive_bayes_columns(
     columns: dict[str, Any], features: Sequence[Column], class_count: int
 ) -> NaiveBayesLeaves | None:
     """Validate and read the columns of a table in node order. Return None if no leaf uses naive Bayes."""
-    node_ids, priors, likelihoods = columns["node_id"], columns["log_priors"], columns["likelihoods"]
-    prior_counts, table_counts = get_list_lengths(priors), get_list_lengths(likelihoods)
+    node_ids = columns["node_id"]
+    priors = columns["log_priors"]
+    likelihoods = columns["likelihoods"]
+    prior_counts = get_list_lengths(priors)
+    table_counts = get_list_lengths(likelihoods)
     is_naive_bayes = (prior_counts == class_count) & (table_counts >= 0) & columns["is_leaf"] & (class_count > 0)
     is_valid = is_naive_bayes | ((prior_counts < 0) & (table_counts < 0))
     require_nodes(node_ids, is_valid, "has log_priors or likelihoods that do not fit it")
@@ -49,7 +53,8 @@ def read_naive_bayes_columns(
         return None
 
     names, thresholds, categories, log_likelihoods = likelihoods.flatten().flatten()
-    table_nodes, feature = nodes.repeat(table_counts[nodes]), find_indices(names, [column.name for column in features])
+    table_nodes = nodes.repeat(table_counts[nodes])
+    feature = find_indices(names, [column.name for column in features])
     require_nodes(node_ids, feature >= 0, "has likelihoods of a feature that the info does not list", table_nodes)
     table_keys = np.sort(table_nodes * len(features) + feature)
     require_nodes(node_ids, np.diff(table_keys) != 0, "has two likelihoods of one feature", table_nodes)
@@ -65,7 +70,8 @@ def read_naive_bayes_columns(
         log_likelihoods=_read_logarithms(log_likelihoods.flatten(), class_count),
     )
 
-    threshold_counts, category_counts = get_list_lengths(thresholds, 0), get_list_lengths(categories, 0)
+    threshold_counts = get_list_lengths(thresholds, 0)
+    category_counts = get_list_lengths(categories, 0)
     is_categorical = leaves.is_categorical(features)
     is_valid = (category_counts == entry_counts * is_categorical) & (entry_counts > 0)
     is_valid &= threshold_counts == (entry_counts - 1) * ~is_categorical

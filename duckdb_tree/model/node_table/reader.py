@@ -65,9 +65,13 @@ class NodeTableReader:
             self._decode_batches(self._pending)
         if not self._decoded:
             raise TreeError("the model has no rows", "pass the node table that training returned")
-        header, self._pending = read_info(self._info_texts), []
-        columns, self._decoded = concatenate_nodes(self._decoded), []
-        kind, features, options = header["kind"], header["features"], header["training_info"]["options"]
+        header = read_info(self._info_texts)
+        self._pending = []
+        columns = concatenate_nodes(self._decoded)
+        self._decoded = []
+        kind = header["kind"]
+        features = header["features"]
+        options = header["training_info"]["options"]
         nodes, categories = read_nodes(columns, header.pop("tree_count"), features, allow_multiway=kind == "nbtree")
         nodes = replace(nodes, smoothing=options.get("smoothing", 0))
         validate_outputs(nodes, header, columns["node_id"], columns.get("stored_value"))

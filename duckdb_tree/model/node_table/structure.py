@@ -34,9 +34,12 @@ def read_nodes(
 
 def _sort_nodes(columns: dict[str, Any], tree_count: int) -> Array:
     """Put the decoded columns in the node order of `Tree`, and return `Tree.parent`."""
-    node_ids, depth, is_root = columns["node_id"], columns["depth"], columns.pop("is_root")
+    node_ids = columns["node_id"]
+    depth = columns["depth"]
+    is_root = columns.pop("is_root")
     tree_keys = columns["tree_id"].astype(np.int64) << 32
-    keys, parent_keys = tree_keys + node_ids, tree_keys + columns.pop("parent_id")
+    keys = tree_keys + node_ids
+    parent_keys = tree_keys + columns.pop("parent_id")
     order = keys.argsort(kind="stable")
     sorted_keys = keys[order]
     require_nodes(node_ids, np.diff(sorted_keys) != 0, "occurs twice, as if there were two models", order)
@@ -49,7 +52,8 @@ def _sort_nodes(columns: dict[str, Any], tree_count: int) -> Array:
     del keys, parent_keys, sorted_keys
 
     # Training numbers the nodes in the required order. Otherwise, each sort orders at least one more level.
-    is_last_child, ranks = columns["operator"] & 1, np.empty(len(order), np.int32)
+    is_last_child = columns["operator"] & 1
+    ranks = np.empty(len(order), np.int32)
     while True:
         ranks[order] = np.arange(len(order))
         sibling_keys = np.where(is_root, 0, 2 + 2 * ranks[parent] + is_last_child)[order]
@@ -65,7 +69,8 @@ def _read_splits(
     columns: dict[str, Any], parent: Array, features: Sequence[Column], allow_multiway: bool
 ) -> tuple[dict[str, Any], list[list[str]]]:
     """Return the fields of `Tree` from `depth` to `categories`, and `Model.categories`."""
-    node_ids, is_leaf = columns["node_id"], columns["is_leaf"]
+    node_ids = columns["node_id"]
+    is_leaf = columns["is_leaf"]
     child_count = np.bincount(parent + 1, minlength=len(parent) + 1)[1:]
     require_nodes(node_ids, ~is_leaf | (child_count == 0), "is a leaf but has children")
     has_children = child_count >= 2 if allow_multiway else child_count == 2
@@ -80,19 +85,24 @@ def _read_splits(
         cumulative = values.cumsum()
         return cumulative[last] - cumulative[first - 1]
 
-    row_count, operator, feature = columns["row_count"], columns["operator"], columns["feature"]
+    row_count = columns["row_count"]
+    operator = columns["operator"]
+    feature = columns["feature"]
     require_nodes(
         node_ids, sum_children(row_count) == row_count[internal], "does not have its children's rows", internal
     )
     require_nodes(node_ids, feature[first] >= 0, "has a feature that the info does not list", first)
-    siblings, their_last = concatenate_ranges(first, last - first), last.repeat(last - first)
+    siblings = concatenate_ranges(first, last - first)
+    their_last = last.repeat(last - first)
     is_valid = (operator[siblings] % 2 == 0) & (operator[their_last] == operator[siblings] + 1)
     require_nodes(node_ids, is_valid & (feature[siblings] == feature[their_last]), _NOT_COMPLEMENTARY, parent[siblings])
 
-    split_kind, threshold = operator[first] // 2 + THRESHOLD, columns["threshold"]
+    split_kind = operator[first] // 2 + THRESHOLD
+    threshold = columns["threshold"]
     takes_missing = columns["takes_missing"] & (parent >= 0)
     is_categorical = np.array([column.is_categorical for column in features], bool)[feature[first]]
-    is_binary, is_subset = last == first + 1, split_kind == CATEGORICAL
+    is_binary = last == first + 1
+    is_subset = split_kind == CATEGORICAL
     is_valid = (sum_children(takes_missing) == 1) & (
         ((split_kind == THRESHOLD) & is_binary & ~is_categorical & (threshold[first] == threshold[last]))
         | (is_subset & is_categorical & _are_lists_consistent(columns["categories"], first[is_subset], last[is_subset]))
@@ -122,7 +132,8 @@ def _are_lists_consistent(lists: pa.ListArray, first: Array, last: Array) -> boo
     if not len(first):
         return True
     sibling_counts = last - first
-    sibling_lists, last_lists = lists.take(concatenate_ranges(first, sibling_counts)), lists.take(last)
+    sibling_lists = lists.take(concatenate_ranges(first, sibling_counts))
+    last_lists = lists.take(last)
     lengths = np.add.reduceat(get_list_lengths(sibling_lists), sibling_counts.cumsum() - sibling_counts)
     if sibling_lists.null_count or last_lists.flatten().null_count or (lengths != get_list_lengths(last_lists)).any():
         return False
@@ -137,8 +148,10 @@ def encode_categories(
 ) -> tuple[pa.ListArray, list[list[str]]]:
     """Dictionary-encode the lists of the nodes where `has_list` is true, with a dictionary for each feature."""
     has_list = has_list & (feature >= 0)
-    lengths, texts = np.where(has_list, get_list_lengths(lists), -1), lists.filter(has_list).flatten()
-    text_features, indices = feature.repeat(lengths.clip(0)), np.empty(len(texts), np.int32)
+    lengths = np.where(has_list, get_list_lengths(lists), -1)
+    texts = lists.filter(has_list).flatten()
+    text_features = feature.repeat(lengths.clip(0))
+    indices = np.empty(len(texts), np.int32)
     categories: list[list[str]] = [[] for _ in features]
     for feature_index in np.bincount(text_features).nonzero()[0].tolist():
         is_selected = text_features == feature_index

@@ -85,8 +85,10 @@ class LazyNodeTable:
         return last_batch[1]
 
     def _write_batch(self, rows: Any) -> pa.RecordBatch:
-        model, nodes = self._model, self._model.nodes
-        parent, is_last_child = nodes.parent[rows], nodes.is_last_child[rows]
+        model = self._model
+        nodes = self._model.nodes
+        parent = nodes.parent[rows]
+        is_last_child = nodes.is_last_child[rows]
         is_root = parent < 0
         split_kind = nodes.split_kind[parent] * ~is_root  # of the parent
         is_categorical = split_kind == CATEGORICAL
@@ -126,7 +128,8 @@ class LazyNodeTable:
 
 def _concatenate_models(models: Sequence[Model]) -> Model:
     """Each model keeps its own features and tree ids. Only writing can use the result."""
-    nodes, feature_counts = concatenate_trees([model.nodes for model in models]), [len(m.features) for m in models]
+    nodes = concatenate_trees([model.nodes for model in models])
+    feature_counts = [len(m.features) for m in models]
     offsets = np.cumsum([0, *feature_counts[:-1]]).repeat([model.nodes.node_count for model in models])
     return replace(
         models[0],
@@ -140,7 +143,8 @@ def _concatenate_models(models: Sequence[Model]) -> Model:
 
 def _compute_model_id(model: Model, info: dict[str, Any], extra_columns: dict[str, pa.Array]) -> str:
     """Hash the model's content, so that models that differ only in their training options get the same id."""
-    nodes, statistics = model.nodes, model.nodes.class_statistics
+    nodes = model.nodes
+    statistics = model.nodes.class_statistics
     header = [*(info[key] for key in ("kind", "target", "classes", "features")), float(nodes.smoothing)]
     digest = hashlib.sha256(json.dumps(header).encode())
     arrays = [nodes.split_kind, nodes.feature, nodes.threshold[nodes.split_kind == THRESHOLD], nodes.takes_missing]

@@ -164,6 +164,7 @@ def _fit_short_columns(
     indices = roles.numerical_indices
     if not isinstance(source, PartitionedColumnStore) or not 0 < source.row_count * len(indices) <= _MAX_SHORT_CELLS:
         return {}
-    columns, segments = [roles.features[index] for index in indices], source.segments.take(indices, axis=0)
+    columns = [roles.features[index] for index in indices]
+    segments = source.segments.take(indices, axis=0)
     binnings = fit_short_columns(columns, statistics.take(indices), segments, max_bins)
     return dict(zip(indices, binnings, strict=True))

@@ -40,7 +40,8 @@ def fit_numerical_bins(
             nonempty = nonempty[buckets["min_value"][nonempty].argsort()]
         bin_by_bucket = np.zeros(len(buckets), np.uint16)
         bounds = np.empty((2, min(max_bins, len(nonempty))))
-        row_counts, quantiles = np.zeros(bounds.shape[1], np.int64), _compute_quantiles(max_bins)
+        row_counts = np.zeros(bounds.shape[1], np.int64)
+        quantiles = _compute_quantiles(max_bins)
         bin_count, coarse_count = _assign_bins(buckets, nonempty, quantiles, bin_by_bucket, bounds, row_counts)
         if not coarse_count:
             break
@@ -75,9 +76,11 @@ def fit_short_columns(
 
     `statistics` and SEGMENT_DTYPE `segments` have a row for each column. The columns may differ in length.
     """
-    column_count, lengths = len(columns), segments["row_count"].sum(axis=1).tolist()
+    column_count = len(columns)
+    lengths = segments["row_count"].sum(axis=1).tolist()
     bucket_counts = np.array([_choose_bucket_count(length, max_bins) for length in lengths], np.int64)
-    bucket_capacity, bin_capacity = bucket_counts.max(initial=0) + 8, min(max_bins, max(lengths, default=0))
+    bucket_capacity = bucket_counts.max(initial=0) + 8
+    bin_capacity = min(max_bins, max(lengths, default=0))
     out = _ColumnBins(
         ranges=np.empty((column_count, 1), BUCKET_RANGE_DTYPE),
         bin_by_bucket=np.zeros((column_count, bucket_capacity), np.uint16),
@@ -85,11 +88,13 @@ def fit_short_columns(
         row_counts=np.zeros((column_count, bin_capacity), np.int64),
         counts=np.empty((column_count, 2), np.int64),
     )
-    child_ranges, buckets = np.zeros(bucket_capacity, np.uint32), np.empty(bucket_capacity, BUCKET_DTYPE)
+    child_ranges = np.zeros(bucket_capacity, np.uint32)
+    buckets = np.empty(bucket_capacity, BUCKET_DTYPE)
     indices = np.empty(max([MAX_SEGMENT_ROWS, *lengths]), np.uint32)
     scratch = buckets, np.empty(bucket_capacity, np.int64), indices, np.empty(256)
     _fit_columns(statistics, segments, bucket_counts, _compute_quantiles(max_bins), child_ranges, scratch, out)
-    nan_counts, missing_counts = statistics["nan_count"].tolist(), statistics["missing_count"].tolist()
+    nan_counts = statistics["nan_count"].tolist()
+    missing_counts = statistics["missing_count"].tolist()
 
     def count_values(index: int, sketch: QuantileSketch) -> Array:
         counts = np.empty(sketch.bucket_count, BUCKET_DTYPE)
@@ -126,8 +131,12 @@ def _fit_columns(
 ) -> None:
     all_buckets, nonempty, indices, byte_values = scratch
     for column in range(len(statistics)):
-        record, ranges, bin_by_bucket = statistics[column], out.ranges[column], out.bin_by_bucket[column]
-        low, high, is_integer = record.min_value, record.max_value, record.non_integer_count == 0
+        record = statistics[column]
+        ranges = out.ranges[column]
+        bin_by_bucket = out.bin_by_bucket[column]
+        low = record.min_value
+        high = record.max_value
+        is_integer = record.non_integer_count == 0
         size = create_root_range(ranges, low, high, record.min_nonzero_magnitude, is_integer, bucket_counts[column])
         buckets = all_buckets[:size]
         count_segments(segments[column], QuantileSketch(ranges, child_ranges), buckets, indices, byte_values)
@@ -135,10 +144,12 @@ def _fit_columns(
         for bucket in range(len(buckets) - 1):  # the last has the missing values
             nonempty[count] = bucket
             count += buckets[bucket].row_count > 0
-        bounds, row_counts = out.bounds[column], out.row_counts[column]
+        bounds = out.bounds[column]
+        row_counts = out.row_counts[column]
         bin_count, coarse_count = _assign_bins(buckets, nonempty[:count], quantiles, bin_by_bucket, bounds, row_counts)
         bin_by_bucket[len(buckets) - 1] = bin_count
-        out.counts[column, 0], out.counts[column, 1] = len(buckets), -1 if coarse_count else bin_count
+        out.counts[column, 0] = len(buckets)
+        out.counts[column, 1] = -1 if coarse_count else bin_count
 
 
 def _choose_bucket_count(row_count: int, max_bins: int) -> int:
@@ -170,24 +181,32 @@ def _assign_bins(
     """
     has_bin_per_bucket = len(nonempty) <= len(quantiles)
     max_weight, total_weight = (1, 1) if has_bin_per_bucket else _find_max_weight(buckets, nonempty, len(quantiles))
-    bin_count, coarse_count, cumulative_weight, next_quantile, previous_quantile = 0, 0, 0, 0, -1
+    bin_count = 0
+    coarse_count = 0
+    cumulative_weight = 0
+    next_quantile = 0
+    previous_quantile = -1
     for index in nonempty:
         bucket = buckets[index]
         has_several_values = bucket.min_value < bucket.max_value
         if has_bin_per_bucket:
-            quantile, is_coarse = bin_count, has_several_values
+            quantile = bin_count
+            is_coarse = has_several_values
         else:
-            weight, first_quantile = _get_bucket_weight(bucket, max_weight), next_quantile
+            weight = _get_bucket_weight(bucket, max_weight)
+            first_quantile = next_quantile
             while quantiles[next_quantile] * total_weight <= cumulative_weight + weight / 2:
                 next_quantile += 1
-            quantile, cumulative_weight = next_quantile, cumulative_weight + weight
+            quantile = next_quantile
+            cumulative_weight = cumulative_weight + weight
             while quantiles[next_quantile] * total_weight <= cumulative_weight:
                 next_quantile += 1
             is_wide = next_quantile - first_quantile > _MAX_BINS_PER_BUCKET
             is_coarse = has_several_values & is_wide & (weight > _MAX_UNREFINED_ROWS)
         if quantile != previous_quantile:
             bounds[0, bin_count] = bucket.min_value
-            bin_count, previous_quantile = bin_count + 1, quantile
+            bin_count = bin_count + 1
+            previous_quantile = quantile
         bounds[1, bin_count - 1] = bucket.max_value
         row_counts[bin_count - 1] += bucket.row_count
         bin_by_bucket[index] = bin_count - 1
@@ -211,7 +230,8 @@ def _find_max_weight(buckets: Array, nonempty: Array, bin_count: int) -> tuple[i
     """
     max_weight = 1 << 62
     while True:
-        total_weight, largest_weight = 0, 0
+        total_weight = 0
+        largest_weight = 0
         for index in nonempty:
             weight = _get_bucket_weight(buckets[index], max_weight)
             total_weight += weight

@@ -92,8 +92,12 @@ def _compute_bucket(value: float, low: float, high: float, scale: float, zero_bi
 @jit_internal
 def _initialize_range(out: Record, low: float, high: float, zero_bits: int, bucket_count: int, first: int) -> None:
     scale = (bucket_count // 2) / (high * 0.5 - low * 0.5)
-    out.min_value, out.max_value, out.zero_bits, out.first_bucket = low, high, zero_bits, first
-    out.scale, out.shift = scale if np.isfinite(scale) else 0.0, 0
+    out.min_value = low
+    out.max_value = high
+    out.zero_bits = zero_bits
+    out.first_bucket = first
+    out.scale = scale if np.isfinite(scale) else 0.0
+    out.shift = 0
     max_rank = np.uint64(_compute_rank(high, zero_bits) - _compute_rank(low, zero_bits))
     while max_rank >> np.uint64(out.shift) > np.uint64(bucket_count // 2):
         out.shift += 1
@@ -119,7 +123,8 @@ def _create_child_ranges(ranges: Array, buckets: Array, coarse_indices: Array) -
     """Fill the last `len(coarse_indices)` ranges, and return the new bucket count."""
     for index in range(len(ranges) - len(coarse_indices), len(ranges)):
         bucket = buckets[coarse_indices[index - len(ranges)]]
-        bucket_count, first = min(_BUCKETS_PER_REFINEMENT, 16 * bucket.row_count), ranges[index - 1].last_bucket + 1
+        bucket_count = min(_BUCKETS_PER_REFINEMENT, 16 * bucket.row_count)
+        first = ranges[index - 1].last_bucket + 1
         _initialize_range(ranges[index], bucket.min_value, bucket.max_value, ranges[0].zero_bits, bucket_count, first)
     return ranges[-1].last_bucket + 1
 
@@ -127,7 +132,11 @@ def _create_child_ranges(ranges: Array, buckets: Array, coarse_indices: Array) -
 @jit_internal
 def _find_buckets(values: Array, ranges: Array, child_ranges: Array, out: Array) -> None:
     root = ranges[0]
-    low, high, scale, zero_bits, shift = root.min_value, root.max_value, root.scale, root.zero_bits, root.shift
+    low = root.min_value
+    high = root.max_value
+    scale = root.scale
+    zero_bits = root.zero_bits
+    shift = root.shift
     last_bucket = root.last_bucket
     for row in range(len(values)):
         value = values[row]
@@ -137,7 +146,10 @@ def _find_buckets(values: Array, ranges: Array, child_ranges: Array, out: Array)
         for row in range(len(values)):
             while child_ranges[out[row]]:
                 child = ranges[child_ranges[out[row]]]
-                low, high, scale, shift = child.min_value, child.max_value, child.scale, child.shift
+                low = child.min_value
+                high = child.max_value
+                scale = child.scale
+                shift = child.shift
                 out[row] = child.first_bucket + _compute_bucket(values[row], low, high, scale, zero_bits, shift)
 
 
@@ -160,9 +172,12 @@ def _add_value(bucket: Record, value: float, row_count: int) -> None:
 def count_segments(segments: Array, sketch: QuantileSketch, buckets: Array, indices: Array, byte_values: Array) -> None:
     """`indices` and `byte_values` are scratch buffers."""
     for bucket in buckets:
-        bucket.row_count, bucket.min_value, bucket.max_value = 0, np.inf, -np.inf
+        bucket.row_count = 0
+        bucket.min_value = np.inf
+        bucket.max_value = -np.inf
     for index in range(len(segments)):
-        segment, next_address = segments[index], segments[min(index + 1, len(segments) - 1)].address
+        segment = segments[index]
+        next_address = segments[min(index + 1, len(segments) - 1)].address
         if not segment.byte_range:
             values = view_array(np.float64, segment.address, segment.row_count)
             _find_buckets(values, sketch.ranges, sketch.child_ranges, indices)
@@ -171,7 +186,9 @@ def count_segments(segments: Array, sketch: QuantileSketch, buckets: Array, indi
                 _add_value(buckets[indices[row]], values[row], 1)
             continue
         _find_byte_buckets(segment, sketch, byte_values, indices)
-        packed, counts, present_count = view_array(np.uint8, segment.address, segment.row_count), indices[256:512], 0
+        packed = view_array(np.uint8, segment.address, segment.row_count)
+        counts = indices[256:512]
+        present_count = 0
         _count_bytes(packed, segment.byte_range, counts)
         for byte in range(segment.byte_range):
             if counts[byte]:
@@ -204,7 +221,8 @@ def _bin_segments(
     """`indices` and `byte_values` are scratch buffers."""
     offset = 0
     for index in range(len(segments)):
-        segment, next_address = segments[index], segments[min(index + 1, len(segments) - 1)].address
+        segment = segments[index]
+        next_address = segments[min(index + 1, len(segments) - 1)].address
         bins = out[offset : offset + segment.row_count]
         offset += segment.row_count
         if not segment.byte_range:
@@ -216,7 +234,8 @@ def _bin_segments(
             continue
         _find_byte_buckets(segment, sketch, byte_values, indices)
         packed = view_array(np.uint8, segment.address, segment.row_count)
-        first_bin, is_consecutive = bin_by_bucket[indices[0]], True
+        first_bin = bin_by_bucket[indices[0]]
+        is_consecutive = True
         for byte in range(segment.byte_range):
             indices[byte] = bin_by_bucket[indices[byte]]
             is_consecutive &= indices[byte] == first_bin + byte

@@ -29,7 +29,8 @@ _MAX_LISTED_SPELLING_GROUPS = 3
 
 def check_text_columns(values_by_column: Mapping[Column, pa.Array], target: Column | None, options: Options) -> None:
     """Reject ambiguous text, unless `options` declares it categorical. The arrays hold distinct values."""
-    dates_by_name, number_samples = {}, {}
+    dates_by_name = {}
+    number_samples = {}
     for column, values in values_by_column.items():
         if column.sql_type != "VARCHAR" or is_declared_categorical(column, options):
             continue

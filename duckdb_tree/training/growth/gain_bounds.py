@@ -43,8 +43,10 @@ class Intervals(NamedTuple):
 
     @classmethod
     def allocate_buffers(cls, layout: StatisticsLayout) -> Intervals:
-        size, node_sums = CANDIDATE_BLOCK_SIZE + 8, np.ones((1, layout.row_count_index + 1), np.int64)
-        edges, histogram = np.empty(size, np.int64), np.empty((layout.stored_count, size), np.int64)
+        size = CANDIDATE_BLOCK_SIZE + 8
+        node_sums = np.ones((1, layout.row_count_index + 1), np.int64)
+        edges = np.empty(size, np.int64)
+        histogram = np.empty((layout.stored_count, size), np.int64)
         variations, max_gains = np.empty((2, size))
         return cls(
             edges, histogram, variations, max_gains, np.empty((3, size)), SplitBatch.allocate_buffers(node_sums, 0)
@@ -68,11 +70,13 @@ def bound_gains(
         return 1, NO_GAIN
     count = stop = 0
     while stop < len(keys):
-        start, stop = stop, min(stop + length, len(keys))
+        start = stop
+        stop = min(stop + length, len(keys))
         while stop < len(keys) and keys[to_uint64(stop)] >> 32 == keys[to_uint64(stop - 1)] >> 32:
             stop += 1
         _sum_interval(labels[start:stop], quantized_values[start:stop], node, to_uint64(count), out)
-        out.edges[count + 1], out.max_gains[count] = stop, 0.0
+        out.edges[count + 1] = stop
+        out.max_gains[count] = 0.0
         count += 1
     for side in range(1 + has_missing):
         _raise_bounds(scratch.running_sums[side], count, node, out)
@@ -105,23 +109,34 @@ def skip_intervals(
 
 @jit_inline
 def _sum_interval(labels: Array, quantized_values: Array, node: SearchNode, interval: int, out: Intervals) -> None:
-    layout, statistics, histogram = node.layout, node.active_statistics, out.histogram
+    layout = node.layout
+    statistics = node.active_statistics
+    histogram = out.histogram
     if layout.is_regression:
-        total, total_weight = float(node.sums[0]), float(node.sums[layout.weight_index])
-        value_sum, weight_sum, variation = 0, 0, 0.0
+        total = float(node.sums[0])
+        total_weight = float(node.sums[layout.weight_index])
+        value_sum = 0
+        weight_sum = 0
+        variation = 0.0
         for position in range(len(labels)):
-            value, weight = quantized_values[position, 0], get_row_weight(quantized_values, position)
-            value_sum, weight_sum = value_sum + value, weight_sum + weight
+            value = quantized_values[position, 0]
+            weight = get_row_weight(quantized_values, position)
+            value_sum = value_sum + value
+            weight_sum = weight_sum + weight
             variation += abs(value * total_weight - total * weight)
-        histogram[0, interval], histogram[layout.weight_index, interval] = value_sum, weight_sum
-        histogram[layout.row_count_index, interval], out.variations[interval] = len(labels), variation
+        histogram[0, interval] = value_sum
+        histogram[layout.weight_index, interval] = weight_sum
+        histogram[layout.row_count_index, interval] = len(labels)
+        out.variations[interval] = variation
     elif len(statistics) <= _MAX_VECTORIZED_CLASSES and not has_quantized_values(quantized_values):
         remainder = len(labels)
         for statistic in statistics[1:]:
-            label, row_count = np.uint16(statistic), 0
+            label = np.uint16(statistic)
+            row_count = 0
             for position in range(len(labels)):
                 row_count += labels[position] == label
-            histogram[statistic, interval], remainder = row_count, remainder - row_count
+            histogram[statistic, interval] = row_count
+            remainder = remainder - row_count
         histogram[statistics[0], interval] = remainder
     else:
         for statistic in statistics:
@@ -133,7 +148,10 @@ def _sum_interval(labels: Array, quantized_values: Array, node: SearchNode, inte
 @jit_inline
 def _raise_bounds(initial_sums: Array, count: int, node: SearchNode, out: Intervals) -> None:
     """Raise `out.max_gains` to bound the splits whose left side also has `initial_sums`, those of missing values."""
-    layout, weights, sums, bounds = node.layout, out.buffers[0], out.buffers[1], out.buffers[2]
+    layout = node.layout
+    weights = out.buffers[0]
+    sums = out.buffers[1]
+    bounds = out.buffers[2]
     total_weight = float(node.sums[layout.weight_index])
     for index in range(count + 1):
         weights[index] = bounds[index] = 0.0
@@ -147,7 +165,8 @@ def _raise_bounds(initial_sums: Array, count: int, node: SearchNode, out: Interv
         scale = (1 + _TOLERANCE) / (total if node.parameters.is_entropy else total_weight)
         _accumulate_prefixes(initial_sums[statistic], out.histogram[statistic][:count], sums)
         for index in range(count):
-            own_weight, weight = sums[index + 1] - sums[index], weights[index + 1] - weights[index]
+            own_weight = sums[index + 1] - sums[index]
+            weight = weights[index + 1] - weights[index]
             variation = own_weight * (total_weight - total) + (weight - own_weight) * total
             variation = out.variations[index] if layout.is_regression else variation
             # A path of that total variation between the deviations at both edges stays within half of this sum.
@@ -155,7 +174,8 @@ def _raise_bounds(initial_sums: Array, count: int, node: SearchNode, out: Interv
             deviation = (abs(edge_sum) + variation) / 2 + _TOLERANCE * abs(total) * total_weight
             bounds[index] += deviation * deviation * scale
     for index in range(count):
-        first, last = weights[index], weights[index + 1]
+        first = weights[index]
+        last = weights[index + 1]
         divisor = min(first * (total_weight - first), last * (total_weight - last))  # the product is concave
         bound = bounds[index] / divisor + _TOLERANCE * total_weight if divisor > 0 else np.inf
         out.max_gains[index] = max(out.max_gains[index], bound)

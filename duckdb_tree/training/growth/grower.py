@@ -85,7 +85,8 @@ class TreeGrower:
         """
         target = self.metadata.target
         assert target
-        layout, min_leaf_rows = StatisticsLayout.from_target(target), self.parameters.min_leaf_rows
+        layout = StatisticsLayout.from_target(target)
+        min_leaf_rows = self.parameters.min_leaf_rows
         roots = NodeBatch(self.parameters, self.directions, 0, np.empty(len(root_sums), NODE_DTYPE), root_sums)
         initialize_roots(roots.nodes, root_sums, self.seed, first_tree)
         builder = TreeBuilder(target, self.metadata.binnings, self.parameters.is_entropy)
@@ -123,7 +124,8 @@ class TreeGrower:
 
 def _create_children(parents: NodeBatch, splits: SplitBatch, layout: StatisticsLayout, parent_offset: int) -> NodeBatch:
     child_count = 2 * np.count_nonzero(splits.best_splits["kind"])
-    nodes, sums = np.empty(child_count, NODE_DTYPE), np.empty((child_count, parents.sums.shape[1]), np.int64)
+    nodes = np.empty(child_count, NODE_DTYPE)
+    sums = np.empty((child_count, parents.sums.shape[1]), np.int64)
     initialize_children(parents.nodes, parents.sums, splits.best_splits, splits.left_sums, nodes, sums)
     if len(parents.directions):
         narrow_bounds(splits.best_splits, parents.directions, layout, sums, nodes)
@@ -162,7 +164,8 @@ def initialize_roots(nodes: Array, sums: Array, seed: int, first_tree: int) -> N
         node = nodes[index]
         node.start, node.row_count, node.parent = start, sums[index, -1], -1
         node.seed = combine_hash(combine_hash(seed, seed), first_tree + index)
-        node.lower, node.upper = -np.inf, np.inf
+        node.lower = -np.inf
+        node.upper = np.inf
         start += node.row_count
 
 

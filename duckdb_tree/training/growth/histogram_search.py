@@ -109,7 +109,9 @@ class HistogramSearch:
         context: ExecutionContext,
         local_rows: LocalRows | None = None,
     ) -> None:
-        self._context, self._has_rows, self._has_bins = context, bool(local_rows), feature_layout["bin_count"].any()
+        self._context = context
+        self._has_rows = bool(local_rows)
+        self._has_bins = feature_layout["bin_count"].any()
         local_rows = local_rows or LocalRows(RowMajorBins.create_empty(len(feature_layout)), 0, 0)
         self._settings = _SearchSettings(feature_layout, layout, features_per_split, local_rows)
         for_all_features = local_rows.min_dense_rows < local_rows.min_histogram_rows
@@ -123,12 +125,16 @@ class HistogramSearch:
         """Implement `Splitter.find_splits`. `partition` is required with `local_rows`."""
         if not self._has_bins:
             return
-        settings, nodes = self._settings, batch.nodes
-        plans, built_nodes = np.empty(len(nodes), _PLAN_DTYPE), np.empty(len(nodes), np.int64)
+        settings = self._settings
+        nodes = batch.nodes
+        plans = np.empty(len(nodes), _PLAN_DTYPE)
+        built_nodes = np.empty(len(nodes), np.int64)
         parent_histograms, parent_plans = batch.parent_histograms or (_NO_HISTOGRAMS, plans)
-        min_rows, histograms = settings.local_rows.min_histogram_rows, _NO_HISTOGRAMS
+        min_rows = settings.local_rows.min_histogram_rows
+        histograms = _NO_HISTOGRAMS
         if built_count := _plan_histograms(nodes, batch.sibling_count, parent_plans, min_rows, plans, built_nodes):
-            built_nodes, histogram_count = built_nodes[:built_count], batch.sibling_count * built_count
+            built_nodes = built_nodes[:built_count]
+            histogram_count = batch.sibling_count * built_count
             histograms = histogram_source(batch, built_nodes, histogram_count, plans["histogram_index"][built_nodes])
         batch.histograms = histograms, plans
         inputs = _SearchInputs(
@@ -146,7 +152,8 @@ class HistogramSearch:
 
     def bind_search(self, batch: NodeBatch, splits: SplitBatch, partition: Array) -> BoundKernel:
         """Return a search of a range of nodes from their rows, for one thread. Without bins, its address is 0."""
-        plans, histograms = np.full(3 * len(batch.nodes) * self._has_bins, -1).view(_PLAN_DTYPE), _NO_HISTOGRAMS
+        plans = np.full(3 * len(batch.nodes) * self._has_bins, -1).view(_PLAN_DTYPE)
+        histograms = _NO_HISTOGRAMS
         inputs = _SearchInputs(
             batch.parameters, batch.directions, batch.nodes, batch.sums, plans, histograms, histograms, partition
         )
@@ -157,7 +164,8 @@ class HistogramSearch:
 
 def search_empty_node() -> None:
     """Compile the search, the largest kernel, without the kernels that build a dataset."""
-    sums, layout = np.zeros((1, 3), np.int64), StatisticsLayout(2, 2, 2, 2, is_regression=False)
+    sums = np.zeros((1, 3), np.int64)
+    layout = StatisticsLayout(2, 2, 2, 2, is_regression=False)
     search = HistogramSearch(np.ones(1, FEATURE_LAYOUT_DTYPE), layout, 1, ExecutionContext())
     batch = NodeBatch(SplitParameters(), np.empty(0, np.int8), 0, np.zeros(1, NODE_DTYPE), sums)
     search.find_splits(batch, SplitBatch.allocate_buffers(sums, 0), lambda *_: _NO_HISTOGRAMS)
@@ -176,7 +184,8 @@ def _plan_histograms(
         for index in range(first, last + 1):
             has_histogram |= nodes[index].is_splittable != 0 and nodes[index].row_count >= min_rows
         for index in range(first, last + 1):
-            node, plan = nodes[index], plans[index]
+            node = nodes[index]
+            plan = plans[index]
             plan.histogram_index = sibling_count * built_count + (index != smaller) if has_histogram else -1
             plan.parent_index = parent_plans[node.parent].histogram_index if has_histogram and index != smaller else -1
             plan.estimated_cost = node.is_splittable * (64 + SPARSE_ROW_COST * min(node.row_count, min_rows))
@@ -193,14 +202,18 @@ def _search_nodes(
     """Each node evaluates `features_per_split` random features, and then further ones until one can split it."""
     feature_layout, layout, sample_size, (row_major, _, min_dense_rows) = settings
     split_scratch, zeroed_histogram, features, columns, sorted_rows = scratch
-    bins, bin_mask, feature_count = split_scratch.bins[0], split_scratch.bins[1], len(feature_layout)
+    bins = split_scratch.bins[0]
+    bin_mask = split_scratch.bins[1]
+    feature_count = len(feature_layout)
     for index in range(start, stop):
-        node, plan = inputs.nodes[index], inputs.plans[index]
+        node = inputs.nodes[index]
+        plan = inputs.plans[index]
         if not node.is_splittable:
             continue
         search_node = create_search_node(inputs.sums[index], layout, inputs.parameters, split_scratch.active_statistics)
         best = BestSplit(splits.best_splits[index], splits.left_sums[index], splits.left_categories)
-        statistics, rows = search_node.active_statistics, inputs.partition[node.start : node.start + node.row_count]
+        statistics = search_node.active_statistics
+        rows = inputs.partition[node.start : node.start + node.row_count]
         if sample_size < feature_count:
             for feature in range(feature_count):
                 features[feature] = feature
@@ -208,7 +221,8 @@ def _search_nodes(
                 columns[position] = row_major.column_by_feature[_draw_feature(features, position, node.seed)]
         histogram, dense_count = zeroed_histogram, 0  # the first `dense_count` of `features` are in `histogram`
         if plan.histogram_index >= 0:
-            histogram, dense_count = inputs.histograms[plan.histogram_index], feature_count
+            histogram = inputs.histograms[plan.histogram_index]
+            dense_count = feature_count
             if plan.parent_index >= 0:
                 sibling_histogram = inputs.histograms[plan.histogram_index - 1]
                 _subtract_histogram(inputs.parent_histograms[plan.parent_index], sibling_histogram, histogram)
@@ -220,8 +234,11 @@ def _search_nodes(
             if position >= sample_size and best.split.kind != LEAF:
                 break
             feature = features[position] if position < sample_size else _draw_feature(features, position, node.seed)
-            record, is_dense = feature_layout[feature], position < dense_count
-            bin_offset, bin_count, best_gain = record.bin_offset * is_dense, record.bin_count, best.split.penalized_gain
+            record = feature_layout[feature]
+            is_dense = position < dense_count
+            bin_offset = record.bin_offset * is_dense
+            bin_count = record.bin_count
+            best_gain = best.split.penalized_gain
             if not bin_count:
                 continue
             is_sorted = not is_dense and has_many_classes(record, search_node, sorted_rows)

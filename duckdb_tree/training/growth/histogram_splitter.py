@@ -41,7 +41,8 @@ class HistogramSplitter:
         by_level: bool = False,
     ) -> None:
         assert dataset.target
-        self.dataset, self.context = dataset, context
+        self.dataset = dataset
+        self.context = context
         self.layout = StatisticsLayout.from_target(dataset.target)
         self.feature_layout = feature_layout = create_feature_layout(dataset.binnings)
         self.max_category_count = int(feature_layout["category_count"].max(initial=0))
@@ -55,7 +56,8 @@ class HistogramSplitter:
         self._columns_pool = ScratchPool(partial(PartitionColumns.from_dataset, dataset, feature_layout))
 
         histogram_bytes = 8 * max(1, builder.histogram_shape[0] * builder.histogram_shape[1])
-        budget, thread_count = context.allocator.random_access_budget, context.thread_count
+        budget = context.allocator.random_access_budget
+        thread_count = context.thread_count
         cell_count = builder.histogram_shape[0] * builder.bundles.histogram_width
         row_cost = BOUNDED_ROW_COST if uses_most_features and not self.layout.is_regression else SPARSE_ROW_COST
         min_rows = int(cell_count / (row_cost * max(len(builder.bundles.members), 1)))
@@ -86,7 +88,9 @@ class HistogramSplitter:
         return [slice(*bounds) for bounds in pairwise([0, *histogram_nodes[step::step].tolist(), None])]
 
     def compute_node_statistics(self, batch: NodeBatch) -> Array:
-        target, partition, starts = self.dataset.target, self.get_partition(batch.depth), batch.nodes["start"]
+        target = self.dataset.target
+        partition = self.get_partition(batch.depth)
+        starts = batch.nodes["start"]
         assert target
         ranges = np.stack([starts, starts + batch.nodes["row_count"]], axis=1)
         return compute_node_statistics(target, self.dataset.row_statistics, partition, ranges, batch.sums, self.context)
@@ -98,7 +102,8 @@ class HistogramSplitter:
         return self._search.bind_search(batch, splits, partition)
 
     def apply_splits(self, batch: NodeBatch, splits: SplitBatch) -> None:
-        source, out = self.get_partition(batch.depth), self.get_partition(batch.depth + 1)
+        source = self.get_partition(batch.depth)
+        out = self.get_partition(batch.depth + 1)
 
         def partition_range(start: int, stop: int) -> None:
             with self._columns_pool.borrow_item() as columns:
@@ -108,5 +113,6 @@ class HistogramSplitter:
         self.context.parallel_map_weighted(partition_range, costs)
 
     def _build_histograms(self, batch: NodeBatch, nodes: Array, histogram_count: int, indices: Array) -> Array:
-        partition, starts = self.get_partition(batch.depth), batch.nodes["start"][nodes]
+        partition = self.get_partition(batch.depth)
+        starts = batch.nodes["start"][nodes]
         return self.histogram_builder.build_histograms(partition, starts, batch.sums[nodes], histogram_count, indices)

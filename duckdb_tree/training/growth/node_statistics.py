@@ -44,7 +44,8 @@ def compute_node_statistics(
     target: Target, statistics: RowStatistics, partition: Array, ranges: Array, sums: Array, context: ExecutionContext
 ) -> Array:
     """Return int64 (node_count, class_count or 7) for the nodes with the rows `partition[slice(*ranges[node])]`."""
-    out, scales = np.empty((len(ranges), count_node_statistics(target)), np.int64), describe_targets([target])
+    out = np.empty((len(ranges), count_node_statistics(target)), np.int64)
+    scales = describe_targets([target])
 
     def scan_nodes(start: int, stop: int) -> None:
         _scan_nodes(scales, statistics, partition, ranges[start:stop], sums[start:stop], out[start:stop])
@@ -76,14 +77,13 @@ def _fill_moments(scales: Array, node_sums: Array, node_statistics: Array, out: 
 @jit_internal
 def compute_node_moments(scales: Record, sums: Array, statistics: Array) -> tuple[float, float]:
     """Return one node's `Moments`."""
-    weight, value_range = sums[scales.weight_index] / scales.max_weight, scales.value_range
+    weight = sums[scales.weight_index] / scales.max_weight
+    value_range = scales.value_range
     sum_high, sum_low, high, middle, low, negated_min_key, max_key = statistics
     deviation = (sum_high + sum_low / _LIMB) / _LIMB / weight
     mean_square = (high + (middle + low / _LIMB) / _LIMB) / _LIMB / weight
-    min_value, max_value = (
-        -bits_to_float(flip_negative_bits(negated_min_key)),
-        bits_to_float(flip_negative_bits(max_key)),
-    )
+    min_value = -bits_to_float(flip_negative_bits(negated_min_key))
+    max_value = bits_to_float(flip_negative_bits(max_key))
     mean = min(max(_estimate_mean(scales, sums) + value_range * deviation, min_value), max_value) + 0.0
     if max_value - min_value <= value_range / 2**VALUE_BITS:
         return mean, 0.0
@@ -113,8 +113,11 @@ def fill_node_statistics(scales: Record, statistics: RowStatistics, rows: Array,
             out[statistics.labels[row]] += 1
         return
     # These factors bring every deviation and every quantized weight into [-1, 1].
-    value_scale, weight_scale = 1 / scales.value_range, 1 / scales.max_weight
-    values, quantized, mean = statistics.target_values, statistics.quantized_values, _estimate_mean(scales, sums)
+    value_scale = 1 / scales.value_range
+    weight_scale = 1 / scales.max_weight
+    values = statistics.target_values
+    quantized = statistics.quantized_values
+    mean = _estimate_mean(scales, sums)
     sum_high = sum_low = high = middle = low = 0
     negated_min = max_value = ~MAGNITUDE_MASK
     for index in range(len(rows)):
@@ -123,10 +126,13 @@ def fill_node_statistics(scales: Record, statistics: RowStatistics, rows: Array,
         deviation = (value - mean) * value_scale
         weight = get_row_weight(quantized, rows[index]) * weight_scale if has_row_weights(quantized) else 1.0
         term = deviation * _LIMB * weight
-        sum_high, sum_low = sum_high + int(term), sum_low + int((term - np.trunc(term)) * _LIMB)
+        sum_high = sum_high + int(term)
+        sum_low = sum_low + int((term - np.trunc(term)) * _LIMB)
         term *= deviation
         rest = (term - np.trunc(term)) * _LIMB
-        high, middle, low = high + int(term), middle + int(rest), low + int((rest - np.trunc(rest)) * _LIMB)
+        high = high + int(term)
+        middle = middle + int(rest)
+        low = low + int((rest - np.trunc(rest)) * _LIMB)
         negated_min = max(negated_min, flip_negative_bits(float_to_bits(-value)))
         max_value = max(max_value, flip_negative_bits(float_to_bits(value)))
     for column, total in enumerate((sum_high, sum_low, high, middle, low, negated_min, max_value)):

@@ -33,9 +33,11 @@ def partition_nodes(
 ) -> None:
     """Write the rows of the split nodes in [start, stop) from `source` to `out`, left side first. It is stable."""
     for index in range(start, stop):
-        node, split = nodes[index], splits.best_splits[index]
+        node = nodes[index]
+        split = splits.best_splits[index]
         if split.kind != LEAF:
-            rows, right = source[node.start : node.start + node.row_count], node.start + splits.left_sums[index, -1]
+            rows = source[node.start : node.start + node.row_count]
+            right = node.start + splits.left_sums[index, -1]
             partition_rows(rows, split, splits.left_categories, columns, out, (node.start, right, to_int64(1)))
 
 
@@ -45,7 +47,9 @@ def partition_ranges(
 ) -> None:
     """Like `partition_nodes`, for a shard whose left counts are unknown. `boundaries` gets each right side's start."""
     for index in range(len(ranges)):
-        start, stop, split = ranges[index, 0], ranges[index, 1], splits.best_splits[index]
+        start = ranges[index, 0]
+        stop = ranges[index, 1]
+        split = splits.best_splits[index]
         cursors = start, stop - 1, to_int64(-1)
         boundaries[index] = partition_rows(source[start:stop], split, splits.left_categories, columns, out, cursors)
         right_rows = out[boundaries[index] : stop]
@@ -62,24 +66,29 @@ def partition_rows(
 
     `cursors` has the left side's first position, the right side's, and the right side's step, which is 1 or -1.
     """
-    layout, (left, right, right_step) = columns.feature_layout[split.feature], cursors
+    layout = columns.feature_layout[split.feature]
+    left, right, right_step = cursors
     if layout.presorted_index >= 0:
-        values, missing_goes_left = columns.presorted_values[layout.presorted_index], split.missing_goes_left != 0
+        values = columns.presorted_values[layout.presorted_index]
+        missing_goes_left = split.missing_goes_left != 0
         threshold = np.inf if split.kind == IS_MISSING else bits_to_float(split.left_bin)
         for position in range(len(rows)):
             value = _load_with_prefetch(values, rows, position)
             goes_left = to_int64((value <= threshold) | (np.isnan(value) & missing_goes_left))
             out[np.uint64(right ^ ((left ^ right) & -goes_left))] = rows[position]
-            left, right = left + goes_left, right + (right_step & (goes_left - 1))
+            left = left + goes_left
+            right = right + (right_step & (goes_left - 1))
         return left
-    bins, is_left_bin = columns.binned_features[split.feature], columns.is_left_bin
+    bins = columns.binned_features[split.feature]
+    is_left_bin = columns.is_left_bin
     max_left_bin = layout.missing_bin - 1 if split.kind == IS_MISSING else split.left_bin
     _set_left_bins(split, categories, layout.missing_bin, is_left_bin, TRUE)
     for position in range(len(rows)):
         bin_index = _load_with_prefetch(bins, rows, position)
         goes_left = to_int64((bin_index <= max_left_bin) | is_left_bin[bin_index])
         out[np.uint64(right ^ ((left ^ right) & -goes_left))] = rows[position]
-        left, right = left + goes_left, right + (right_step & (goes_left - 1))
+        left = left + goes_left
+        right = right + (right_step & (goes_left - 1))
     _set_left_bins(split, categories, layout.missing_bin, is_left_bin, FALSE)
     return left
 

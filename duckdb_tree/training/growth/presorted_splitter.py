@@ -49,7 +49,8 @@ class AttributeList(NamedTuple):
 
     @classmethod
     def allocate_for_keys(cls, keys: Array, splitter: HistogramSplitter) -> AttributeList:
-        shape, context = (*keys.shape, splitter.dataset.row_statistics.quantized_values.shape[1]), splitter.context
+        shape = *keys.shape, splitter.dataset.row_statistics.quantized_values.shape[1]
+        context = splitter.context
         return cls(keys, context.allocate_array(keys.shape, np.uint16), context.allocate_array(shape, np.int64))
 
 
@@ -110,8 +111,10 @@ class PresortedSplitter:
         self.max_category_count = histogram_splitter.max_category_count
         self.split_into_batches = histogram_splitter.split_into_batches
         self.compute_node_statistics = histogram_splitter.compute_node_statistics
-        self._histogram_splitter, self._sort_keys = histogram_splitter, sort_keys
-        self._dataset, self._context = histogram_splitter.dataset, histogram_splitter.context
+        self._histogram_splitter = histogram_splitter
+        self._sort_keys = sort_keys
+        self._dataset = histogram_splitter.dataset
+        self._context = histogram_splitter.context
         self._features = (histogram_splitter.feature_layout["presorted_index"] >= 0).nonzero()[0]
         self._scratch_pool = ScratchPool(partial(AttributeListScratch.allocate_buffers, histogram_splitter))
         self._intervals_pool = ScratchPool(partial(Intervals.allocate_buffers, histogram_splitter.layout))
@@ -128,12 +131,14 @@ class PresortedSplitter:
 
     def _search_features(self, batch: NodeBatch, splits: SplitBatch, search: RangeSearch) -> None:
         """Search the binned features, then call `search` on ranges of lists and merge the results into `splits`."""
-        splitter, lock = self._histogram_splitter, threading.Lock()
+        splitter = self._histogram_splitter
+        lock = threading.Lock()
         splitter.find_splits(batch, splits)
         min_gains = splits.best_splits["penalized_gain"].copy()
 
         def search_and_merge(lists: slice, scratch: AttributeListScratch) -> None:
-            features, values = self._features[lists], self._dataset.presorted_values[lists]
+            features = self._features[lists]
+            values = self._dataset.presorted_values[lists]
             out = splits if len(features) == len(self._features) else SplitBatch.allocate_buffers(batch.sums, 0)
             inputs = ListSearch(
                 features, values, batch.nodes, batch.sums, splitter.layout, batch.parameters, batch.directions, out
@@ -150,7 +155,8 @@ class PresortedSplitter:
 @jit_holding_gil
 def _merge_splits(splits: SplitBatch, candidates: SplitBatch) -> None:
     for node in range(len(splits.best_splits)):
-        split, candidate = splits.best_splits[node], candidates.best_splits[node]
+        split = splits.best_splits[node]
+        candidate = candidates.best_splits[node]
         if candidate.kind != LEAF and is_better_split(split, candidate.penalized_gain, candidate.feature):
             splits.best_splits[node] = candidate
             for statistic in range(splits.left_sums.shape[1]):
@@ -165,11 +171,16 @@ def search_list(
 
     Without `bounds`, every threshold is evaluated, and the code for them is not compiled.
     """
-    (split_scratch, histogram, _), splits, keys = scratch, search.splits, entries.keys
-    bins, last_entries, buffer = split_scratch.bins[0], split_scratch.bins[1], split_scratch.active_statistics
+    split_scratch, histogram, _ = scratch
+    splits = search.splits
+    keys = entries.keys
+    bins = split_scratch.bins[0]
+    last_entries = split_scratch.bins[1]
+    buffer = split_scratch.active_statistics
     direction = get_direction(search.directions, search.features[list_index])
     for index in range(len(search.nodes)):
-        first, stop = search.nodes[index].start, search.nodes[index].start + search.nodes[index].row_count
+        first = search.nodes[index].start
+        stop = search.nodes[index].start + search.nodes[index].row_count
         if not search.nodes[index].is_splittable or keys[first] >> 32 == keys[stop - 1] >> 32:
             continue
         node = create_search_node(search.node_sums[index], search.layout, search.parameters, buffer)
@@ -182,22 +193,26 @@ def search_list(
             stop -= 1
             _accumulate_entry(entries, stop, histogram, to_int64(_MISSING_BIN))
         start_threshold_scan(histogram, _MISSING_BIN if has_missing else -1, node, split_scratch)
-        start, scan_stop = first, stop
+        start = first
+        scan_stop = stop
         if bounds is not None:
             present = keys[first:stop], entries.labels[first:stop], entries.quantized_values[first:stop]
             interval_count, edge_gain = bound_gains(present, has_missing, node, split_scratch, bounds.intervals)
             bounds.min_gains[index] = max(bounds.min_gains[index], edge_gain)
             start_threshold_scan(histogram, _MISSING_BIN if has_missing else -1, node, split_scratch)
-            scan_stop, next_interval = first, to_int64(0)
+            scan_stop = first
+            next_interval = to_int64(0)
 
         while start < stop:
             if bounds is not None:  # noqa: SIM102 (numba removes only a whole branch)
                 if start == scan_stop:
-                    min_gain, intervals = max(bounds.min_gains[index], best.split.penalized_gain), bounds.intervals
+                    min_gain = max(bounds.min_gains[index], best.split.penalized_gain)
+                    intervals = bounds.intervals
                     interval, next_interval = skip_intervals(
                         intervals, next_interval, interval_count, min_gain, node, split_scratch.running_sums
                     )
-                    start, scan_stop = first + intervals.edges[interval], first + intervals.edges[next_interval]
+                    start = first + intervals.edges[interval]
+                    scan_stop = first + intervals.edges[next_interval]
                     continue
             bin_count = _accumulate_block(entries, start, scan_stop, node.active_statistics, histogram, last_entries)
             source = FeatureHistogram(search.features[list_index], histogram, bins[:bin_count])
@@ -216,10 +231,12 @@ def _accumulate_block(
         sums = histogram[statistic]
         for bin_index in range(min(CANDIDATE_BLOCK_SIZE, stop - start)):
             sums[bin_index] = 0
-    last_bin, previous_rank = 0, entries.keys[start] >> 32
+    last_bin = 0
+    previous_rank = entries.keys[start] >> 32
     for position in range(start, stop):
         rank = entries.keys[np.uint64(position)] >> 32
-        last_bin, previous_rank = last_bin + (rank != previous_rank), rank
+        last_bin = last_bin + (rank != previous_rank)
+        previous_rank = rank
         if last_bin == CANDIDATE_BLOCK_SIZE:
             return last_bin
         _accumulate_entry(entries, position, histogram, last_bin)

@@ -48,20 +48,23 @@ def _choose_code_format(dataset: BinnedDataset) -> tuple[np.dtype, int]:
 class SliqSplitter(PresortedSplitter):
     def __init__(self, histogram_splitter: HistogramSplitter, sort_keys: Array) -> None:
         super().__init__(histogram_splitter, sort_keys)
-        self._list_length, (dtype, label_bits) = self._dataset.row_count, _choose_code_format(self._dataset)
+        self._list_length = self._dataset.row_count
+        dtype, label_bits = _choose_code_format(self._dataset)
         codes = self._context.allocate_array(self._list_length, dtype, random_access=True)
         codes[:] = self._dataset.row_statistics.labels[: self._list_length]  # with the node id _INACTIVE
         self._class_list = _ClassList(codes, label_bits, self._dataset.row_statistics.quantized_values)
 
     def find_splits(self, batch: NodeBatch, splits: SplitBatch) -> None:
-        is_splittable, row_counts = batch.nodes["is_splittable"], batch.nodes["row_count"]
+        is_splittable = batch.nodes["is_splittable"]
+        row_counts = batch.nodes["row_count"]
         self._assign_rows(batch, is_splittable * np.arange(1, len(batch.nodes) + 1), row_counts > 0)
         active_row_count = int(row_counts @ is_splittable)
         # Dropping the inactive entries keeps a deep branch from costing a pass over every row.
         compact = 4 * active_row_count <= 3 * self._list_length
 
         def search_range(lists: slice, search: ListSearch, scratch: AttributeListScratch, bounds: Bounds) -> None:
-            keys, cursors = self._sort_keys[lists], np.empty(len(batch.nodes) + 1, np.uint64)
+            keys = self._sort_keys[lists]
+            cursors = np.empty(len(batch.nodes) + 1, np.uint64)
             _search_lists(keys, self._list_length, compact, self._class_list, cursors, search, scratch, bounds)
 
         self._search_features(batch, splits, search_range)
@@ -113,7 +116,8 @@ def _scatter_entries(keys: Array, compact: bool, class_list: _ClassList, cursors
 
     Each step has its own loop over a tile, so that no lookup waits for the address of an earlier store.
     """
-    (all_codes, label_bits, quantized_values), active_count = class_list, to_uint64(0)
+    all_codes, label_bits, quantized_values = class_list
+    active_count = to_uint64(0)
     codes = view_array(np.int64, allocate_stack(_TILE_BYTES), _TILE_ENTRIES)
     targets = view_array(np.uint64, allocate_stack(_TILE_BYTES), _TILE_ENTRIES)
     for start in range(0, len(keys), _TILE_ENTRIES):

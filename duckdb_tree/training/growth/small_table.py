@@ -86,8 +86,10 @@ def is_small_table(dataset: BinnedDataset) -> bool:
 def grow_small_tree(grower: TreeGrower, splitter: HistogramSplitter, sort_keys: Array) -> Tree:
     """Grow a tree on the rows of the splitter's partition."""
     assert splitter.dataset.target
-    targets, rows = [splitter.dataset.target], splitter.get_partition(0)
-    category_counts, offsets = splitter.feature_layout["category_count"][None].copy(), np.array([0, len(rows)])
+    targets = [splitter.dataset.target]
+    rows = splitter.get_partition(0)
+    category_counts = splitter.feature_layout["category_count"][None].copy()
+    offsets = np.array([0, len(rows)])
     return grow_small_trees(grower, splitter, sort_keys, rows, offsets, targets, category_counts)
 
 
@@ -105,15 +107,21 @@ def grow_small_trees(
     Each tree has its own scales in `targets`, and its own `category_count` of each feature, which is written to the
     splitter's `feature_layout`.
     """
-    dataset, layout, target = splitter.dataset, splitter.layout, targets[0]
-    capacity, max_size, statistic_count = 2 * len(sample_rows), np.diff(offsets).max(), target.statistic_count
-    nodes, (sums, left_sums) = np.empty(capacity, NODE_DTYPE), np.empty((2, capacity, statistic_count), np.int64)
+    dataset = splitter.dataset
+    layout = splitter.layout
+    target = targets[0]
+    capacity = 2 * len(sample_rows)
+    max_size = np.diff(offsets).max()
+    statistic_count = target.statistic_count
+    nodes = np.empty(capacity, NODE_DTYPE)
+    sums, left_sums = np.empty((2, capacity, statistic_count), np.int64)
     left_categories = np.empty(len(sample_rows) * splitter.max_category_count, np.uint16)
     splits = SplitBatch(np.zeros(capacity, SPLIT_INFO_DTYPE), left_sums, left_categories)
     node_statistics = np.empty((capacity, count_node_statistics(target) * target.has_quantized_values), np.int64)
     out = _Outputs(node_statistics, Moments(*np.empty((2, capacity))))
 
-    features, values = (splitter.feature_layout["presorted_index"] >= 0).nonzero()[0], dataset.presorted_values
+    features = (splitter.feature_layout["presorted_index"] >= 0).nonzero()[0]
+    values = dataset.presorted_values
     search = ListSearch(features, values, nodes, sums, layout, grower.parameters, grower.directions, splits)
     keys = np.empty((len(features), len(sample_rows) + 1), np.int64)
     samples = _Samples(sample_rows, offsets, keys, describe_targets(targets), category_counts)
@@ -134,9 +142,11 @@ def grow_small_trees(
     count, category_count = _grow_trees(search, search_bins, samples, rows, lists, grower.max_depth, out)
 
     # The nodes are in the order of `Tree` already.
-    parents, best_splits = nodes["parent"][:count], splits.best_splits[:count]
+    parents = nodes["parent"][:count]
+    best_splits = splits.best_splits[:count]
     _, split_arrays = arrange_nodes(parents, best_splits, left_categories[:category_count], dataset.binnings)
-    moments, is_entropy = Moments(*(array[:count].copy() for array in out.moments)), grower.parameters.is_entropy
+    moments = Moments(*(array[:count].copy() for array in out.moments))
+    is_entropy = grower.parameters.is_entropy
     value_arrays = compute_value_arrays(target, sums[:count], node_statistics[:count], is_entropy, moments)
     return Tree(**split_arrays, **value_arrays)
 
@@ -169,29 +179,36 @@ def _grow_trees(
     out: _Outputs,
 ) -> tuple[int, int]:
     """Fill the arrays of `search` and `out`. Return the numbers of nodes and of left categories."""
-    nodes, sums, layout, splits = search.nodes, search.node_sums, search.layout, search.splits
+    nodes = search.nodes
+    sums = search.node_sums
+    layout = search.layout
+    splits = search.splits
     index = node_count = level_stop = depth = category_count = tree = 0
     while index < node_count or tree < len(samples.scales):
         if index == node_count:
             _start_tree(samples, tree, rows, lists, nodes[index : index + 1], sums[index : index + 1])
-            tree, node_count, level_stop, depth = tree + 1, index + 1, index + 1, 0
+            tree = tree + 1
+            node_count = index + 1
+            level_stop = index + 1
+            depth = 0
         elif index == level_stop:
-            level_stop, depth = node_count, depth + 1
-        node, split, scales, own = (
-            nodes[index],
-            splits.best_splits[index],
-            samples.scales[tree - 1],
-            _select_node(search, index),
-        )
+            level_stop = node_count
+            depth = depth + 1
+        node = nodes[index]
+        split = splits.best_splits[index]
+        scales = samples.scales[tree - 1]
+        own = _select_node(search, index)
         if not depth:
             mark_splittable(own.nodes, own.node_sums, layout, search.parameters.min_leaf_rows, max_depth > 0)
-        split.penalized_gain, split.category_offset = -np.inf, category_count
+        split.penalized_gain = -np.inf
+        split.category_offset = category_count
         node_rows = rows.partition[node.start : node.start + node.row_count]
         if out.node_statistics.shape[1]:
             fill_node_statistics(scales, rows.statistics, node_rows, sums[index], out.node_statistics[index])
         if layout.is_regression:
             mean, variance = compute_node_moments(scales, sums[index], out.node_statistics[index])
-            out.moments.mean[index], out.moments.variance[index] = mean, variance
+            out.moments.mean[index] = mean
+            out.moments.variance[index] = variance
             node.is_splittable &= variance > 0
             split.sum_squared_error = variance / scales.scale / scales.scale * sums[index, layout.weight_index]
         if node.is_splittable:
@@ -199,7 +216,8 @@ def _grow_trees(
                 call_bound_kernel(search_bins, index, index + 1)
             _search_lists(own, lists.keys[depth % 2], rows.statistics, lists)
         if split.kind != LEAF:
-            children, child_sums = nodes[node_count : node_count + 2], sums[node_count : node_count + 2]
+            children = nodes[node_count : node_count + 2]
+            child_sums = sums[node_count : node_count + 2]
             best_splits, left_sums, left_categories = own.splits
             initialize_children(own.nodes, own.node_sums, best_splits, left_sums, children, child_sums)
             if len(search.directions):
@@ -213,20 +231,25 @@ def _grow_trees(
                 lists.goes_left[node_rows[position]] = position < children[0].row_count
             if children[0].is_splittable or children[1].is_splittable:
                 _partition_lists(lists, depth % 2, node.start, children[1].start, node.start + node.row_count)
-            node_count, category_count = node_count + 2, category_count + split.category_count
+            node_count = node_count + 2
+            category_count = category_count + split.category_count
         index += 1
     return node_count, category_count
 
 
 @jit_inline
 def _start_tree(samples: _Samples, tree: int, rows: _Rows, lists: _Lists, root: Array, root_sums: Array) -> None:
-    start, stop, statistics = samples.offsets[tree], samples.offsets[tree + 1], rows.statistics
+    start = samples.offsets[tree]
+    stop = samples.offsets[tree + 1]
+    statistics = rows.statistics
     for position in range(stop - start):
         row = rows.partition[position] = samples.rows[start + position]
         accumulate_row(statistics.quantized_values, row, statistics.labels[row], lists.terms, row)
     for list_index in range(len(samples.keys)):
-        source, keys = samples.keys[list_index, start:stop], lists.keys[0, list_index]
-        previous_rank, lists.has_ties[list_index] = MISSING_RANK, False
+        source = samples.keys[list_index, start:stop]
+        keys = lists.keys[0, list_index]
+        previous_rank = MISSING_RANK
+        lists.has_ties[list_index] = False
         for position in range(len(source)):
             keys[position], rank = source[position], source[position] >> 32
             if rank == previous_rank and rank != MISSING_RANK:
@@ -255,13 +278,18 @@ def _search_lists(search: ListSearch, keys: Array, statistics: RowStatistics, li
 
     To find that one, the candidates of consecutive lists are evaluated together.
     """
-    node, buffer, stops = search.nodes[0], lists.scratch.split_scratch.active_statistics, lists.candidate_stops
+    node = search.nodes[0]
+    buffer = lists.scratch.split_scratch.active_statistics
+    stops = lists.candidate_stops
     search_node = create_search_node(search.node_sums[0], search.layout, search.parameters, buffer)
     # Without constraints, the best threshold lies between rows of different classes (Fayyad and Irani, 1992).
     is_convex = not (
         statistics.quantized_values.shape[1] or len(search.directions) or search.parameters.min_leaf_rows > 1
     )
-    best_gain, best_list, first_list, count = NO_GAIN, -1, 0, 0
+    best_gain = NO_GAIN
+    best_list = -1
+    first_list = 0
+    count = 0
     for list_index in range(len(keys)):
         node_keys = keys[list_index, node.start : node.start + node.row_count]
         if node_keys[-1] >> 32 == MISSING_RANK:
@@ -280,10 +308,12 @@ def _search_lists(search: ListSearch, keys: Array, statistics: RowStatistics, li
                 lists.candidate_sums, count, constrain_node(search_node, constraint, 0), FALSE
             )
             if gain > best_gain:
-                best_gain, best_list = gain, first_list
+                best_gain = gain
+                best_list = first_list
                 while stops[best_list] <= position:
                     best_list += 1
-            first_list, count = list_index + 1, 0
+            first_list = list_index + 1
+            count = 0
     if best_list >= 0:
         _search_list(search, keys, best_list, statistics, lists.scratch)
 
@@ -293,16 +323,25 @@ def _append_candidates(keys: Array, statistics: Array, labels: Array, by_class: 
     """Write the left sums at each change of the rank, or `by_class` of the label, from `start` on. Return their end."""
     count = to_uint64(start)
     for index in range(0, len(statistics), 2):  # two at a time, which is all that most targets have
-        first, second = statistics[index], statistics[min(index + 1, len(statistics) - 1)]
-        first_terms, second_terms, first_total, second_total = lists.terms[first], lists.terms[second], 0, 0
-        first_sums, second_sums, count = lists.candidate_sums[first], lists.candidate_sums[second], to_uint64(start)
+        first = statistics[index]
+        second = statistics[min(index + 1, len(statistics) - 1)]
+        first_terms = lists.terms[first]
+        second_terms = lists.terms[second]
+        first_total = 0
+        second_total = 0
+        first_sums = lists.candidate_sums[first]
+        second_sums = lists.candidate_sums[second]
+        count = to_uint64(start)
         previous = to_int64(labels[keys[0] & ROW_INDEX_MASK]) if by_class else keys[0] >> 32
         for position in range(len(keys)):
             row = to_uint64(keys[position] & ROW_INDEX_MASK)
             current = to_int64(labels[row]) if by_class else keys[position] >> 32
-            first_sums[count], second_sums[count] = first_total, second_total
-            count, previous = count + to_uint64(current != previous), current
-            first_total, second_total = first_total + first_terms[row], second_total + second_terms[row]
+            first_sums[count] = first_total
+            second_sums[count] = second_total
+            count = count + to_uint64(current != previous)
+            previous = current
+            first_total = first_total + first_terms[row]
+            second_total = second_total + second_terms[row]
     return to_int64(count)
 
 
@@ -310,7 +349,8 @@ def _append_candidates(keys: Array, statistics: Array, labels: Array, by_class: 
 def _search_list(
     search: ListSearch, keys: Array, list_index: int, statistics: RowStatistics, scratch: AttributeListScratch
 ) -> None:
-    node, (_, labels, quantized_values) = search.nodes[0], scratch.entries
+    node = search.nodes[0]
+    _, labels, quantized_values = scratch.entries
     for position in range(node.start, node.start + node.row_count):
         row = keys[list_index, position] & ROW_INDEX_MASK
         labels[position] = statistics.labels[row]
@@ -322,8 +362,11 @@ def _search_list(
 @jit_inline
 def _partition_lists(lists: _Lists, parity: int, start: int, boundary: int, stop: int) -> None:
     for list_index in range(lists.keys.shape[1]):
-        out, left, right = lists.keys[1 - parity, list_index], start, boundary
+        out = lists.keys[1 - parity, list_index]
+        left = start
+        right = boundary
         for key in lists.keys[parity, list_index, start:stop]:
             goes_left = to_int64(lists.goes_left[to_uint64(key & ROW_INDEX_MASK)])
             out[to_uint64(right ^ ((left ^ right) & -goes_left))] = key
-            left, right = left + goes_left, right + 1 - goes_left
+            left = left + goes_left
+            right = right + 1 - goes_left

@@ -30,7 +30,8 @@ class SprintSplitter(PresortedSplitter):
     def __init__(self, histogram_splitter: HistogramSplitter, sort_keys: Array) -> None:
         super().__init__(histogram_splitter, sort_keys)
         self._lists = AttributeList.allocate_for_keys(sort_keys, histogram_splitter)
-        row_count, budget = self._dataset.row_count, int(min(self._context.allocator.random_access_budget, 2**40))
+        row_count = self._dataset.row_count
+        budget = int(min(self._context.allocator.random_access_budget, 2**40))
         # The probe structure has one bit per row, set if the row goes left.
         self._probe = self._context.allocate_array(min(budget, row_count // 8 + 1), np.uint8, random_access=True)
         rows_per_pass = budget // (2 + 8 * self._lists.quantized_values.shape[-1])
@@ -47,7 +48,8 @@ class SprintSplitter(PresortedSplitter):
 
     def apply_splits(self, batch: NodeBatch, splits: SplitBatch) -> None:
         self._histogram_splitter.apply_splits(batch, splits)
-        starts, partition = batch.nodes["start"], self._histogram_splitter.get_partition(batch.depth + 1)
+        starts = batch.nodes["start"]
+        partition = self._histogram_splitter.get_partition(batch.depth + 1)
         ranges = np.stack([starts, starts + splits.left_sums[:, -1], starts + batch.nodes["row_count"]], axis=1)
         self._partition_lists(ranges[splits.best_splits["kind"] != LEAF], partition)
 
@@ -55,7 +57,8 @@ class SprintSplitter(PresortedSplitter):
         return AttributeList(*(array[lists] for array in self._lists))
 
     def _copy_statistics(self, start: int, stop: int) -> None:
-        statistics, row_count = self._dataset.row_statistics, self._dataset.row_count
+        statistics = self._dataset.row_statistics
+        row_count = self._dataset.row_count
         self._map_lists(lambda lists, _: _gather_rows(self._slice_lists(lists), statistics, start, stop), row_count)
 
     def _partition_lists(self, ranges: Array, partition: Array) -> None:
@@ -115,10 +118,13 @@ def _partition_entries(
     for list_index in range(len(lists.keys)):
         keys, labels, values = _get_list(lists, list_index)
         for bounds in ranges:
-            left, right = to_uint64(bounds[0]), to_uint64(0)
+            left = to_uint64(bounds[0])
+            right = to_uint64(0)
             for start in range(bounds[0], bounds[2], _TILE_ENTRIES):
                 stop = min(start + _TILE_ENTRIES, bounds[2])
-                tile_keys, tile_labels, goes_left = keys[start:stop], labels[start:stop], sides[: stop - start]
+                tile_keys = keys[start:stop]
+                tile_labels = labels[start:stop]
+                goes_left = sides[: stop - start]
                 # The lookups have their own loop, so that none waits for the address of an earlier store.
                 for index in range(len(goes_left)):
                     bit = to_uint64((tile_keys[index] & ROW_INDEX_MASK) - first_row)
@@ -133,17 +139,25 @@ def _partition_entries(
                     continue
                 # Writing to both sides and advancing one is cheaper than an unpredictable branch.
                 for column in range(values.shape[1]):
-                    own_left, own_right = left, right
+                    own_left = left
+                    own_right = right
                     for index in range(len(goes_left)):
-                        value, step = values[to_uint64(start + index), column], to_uint64(goes_left[index])
+                        value = values[to_uint64(start + index), column]
+                        step = to_uint64(goes_left[index])
                         values[own_left, column] = scratch.quantized_values[own_right, column] = value
-                        own_left, own_right = own_left + step, own_right + to_uint64(1) - step
+                        own_left = own_left + step
+                        own_right = own_right + to_uint64(1) - step
                 for index in range(len(goes_left)):
-                    key, label, step = tile_keys[index], tile_labels[index], to_uint64(goes_left[index])
+                    key = tile_keys[index]
+                    label = tile_labels[index]
+                    step = to_uint64(goes_left[index])
                     keys[left] = scratch.keys[right] = key
                     labels[left] = scratch.labels[right] = label
-                    left, right = left + step, right + to_uint64(1) - step
-            right_keys, right_labels, right_values = keys[left:], labels[left:], values[left:]
+                    left = left + step
+                    right = right + to_uint64(1) - step
+            right_keys = keys[left:]
+            right_labels = labels[left:]
+            right_values = values[left:]
             for index in range(right):
                 right_keys[index], right_labels[index] = scratch.keys[index], scratch.labels[index]
             for column in range(values.shape[1]):

@@ -23,7 +23,8 @@ _POWERS_OF_TEN = np.array([float(10**exponent) for exponent in range(309)])
 
 def compute_thresholds(splits: Array, binnings: Sequence[FeatureBinning]) -> Array:
     """Return the float64 threshold of each SPLIT_INFO_DTYPE record, and NaN where its kind is not THRESHOLD."""
-    thresholds, indices = np.full(len(splits), np.nan), (splits["kind"] == THRESHOLD).nonzero()[0]
+    thresholds = np.full(len(splits), np.nan)
+    indices = (splits["kind"] == THRESHOLD).nonzero()[0]
     columns = (splits[name][indices] for name in ("feature", "left_bin", "right_bin"))
     thresholds[indices] = choose_thresholds(binnings, *columns)
     return thresholds
@@ -60,11 +61,13 @@ def _fill_thresholds(
 ) -> None:
     """`offsets` has each feature's first index in `min_values` and `max_values`, or -1 if it is presorted."""
     for index in range(len(out)):
-        precision, offset = precisions[gaps[0, index]], offsets[gaps[0, index]]
+        precision = precisions[gaps[0, index]]
+        offset = offsets[gaps[0, index]]
         if offset < 0:
             out[index] = choose_threshold(precision, bits_to_float(gaps[1, index]), bits_to_float(gaps[2, index]))
             continue
-        left, right = offset + gaps[1, index], offset + gaps[2, index]
+        left = offset + gaps[1, index]
+        right = offset + gaps[2, index]
         threshold = choose_threshold(precision, max_values[left], min_values[right])
         while right - left > 1:  # bisection for the first bin that has a value above the threshold
             middle = (left + right) >> 1
@@ -78,7 +81,8 @@ def _fill_thresholds(
 @jit_internal
 def choose_threshold(precision: Record, low: float, high: float) -> float:
     """Return the shortest decimal in the middle half of the gap, or `low` if the column's type has no value there."""
-    midpoint, margin = low / 2 + high / 2, high / 4 - low / 4
+    midpoint = low / 2 + high / 2
+    margin = high / 4 - low / 4
     if not 0 < margin < np.inf:
         return low
     # A step wider than the gap has at most one multiple in it, so the search can start at such a step.

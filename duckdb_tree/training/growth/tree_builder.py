@@ -24,7 +24,9 @@ class TreeBuilder:
     """Collects the nodes of binary trees in any order in which each right child directly follows its sibling."""
 
     def __init__(self, target: Target, binnings: Sequence[FeatureBinning], is_entropy: bool) -> None:
-        self._target, self._binnings, self._is_entropy = target, binnings, is_entropy
+        self._target = target
+        self._binnings = binnings
+        self._is_entropy = is_entropy
         self._batches: list[tuple[Array, Array, Array]] = []
         self._pending_sums: list[tuple[Array, Array]] = []
         self._value_arrays: list[dict[str, Any]] = []
@@ -51,7 +53,8 @@ class TreeBuilder:
     def _compact_sums(self) -> None:
         sums, statistics = map(np.concatenate, zip(*self._pending_sums, strict=True))
         self._value_arrays.append(compute_value_arrays(self._target, sums, statistics, self._is_entropy))
-        self._pending_sums, self._pending_size = [], 0
+        self._pending_sums = []
+        self._pending_size = 0
 
 
 def arrange_nodes(
@@ -62,7 +65,8 @@ def arrange_nodes(
     Return each position's index among the given nodes, and the `Tree` fields from `parent` to `categories`.
     """
     order, left_child = np.full((2, len(splits)), -1)
-    parent, depth = np.full(len(splits), -1, np.int32), np.zeros(len(splits), np.int32)
+    parent = np.full(len(splits), -1, np.int32)
+    depth = np.zeros(len(splits), np.int32)
     _order_breadth_first(np.ascontiguousarray(added_parent), left_child, order, parent, depth)
     splits = splits.take(order)
     arrays = {"parent": parent, "depth": depth, "categories": _create_category_lists(splits, parent, left_categories)}
@@ -74,8 +78,10 @@ def compute_split_arrays(splits: Array, parent: Array, binnings: Sequence[Featur
 
     Missing values go to a split's first child if `missing_goes_left`, and otherwise to its last child.
     """
-    is_internal, padded_parent = splits["kind"] != LEAF, np.concatenate([[-1], parent, [-1]])
-    is_first_child, is_last_child = parent != padded_parent[:-2], parent != padded_parent[2:]
+    is_internal = splits["kind"] != LEAF
+    padded_parent = np.concatenate([[-1], parent, [-1]])
+    is_first_child = parent != padded_parent[:-2]
+    is_last_child = parent != padded_parent[2:]
     takes_missing = np.where(splits["missing_goes_left"][parent], is_first_child, is_last_child)
     return {
         "split_kind": splits["kind"].astype(np.int8),
@@ -93,8 +99,10 @@ def compute_value_arrays(
 
     `node_statistics` is as in node_statistics.py, and is not read for unweighted classes, or if `moments` are passed.
     """
-    weights, class_sums = node_sums[:, target.weight_index], node_sums[:, : len(target.classes)]
-    class_weights, value = class_sums * target.weight_scale, np.zeros(len(weights))
+    weights = node_sums[:, target.weight_index]
+    class_sums = node_sums[:, : len(target.classes)]
+    class_weights = class_sums * target.weight_scale
+    value = np.zeros(len(weights))
     if target.classes:
         impurity = compute_impurities(class_sums / weights[:, None], is_entropy)
     else:
@@ -115,7 +123,8 @@ def _create_category_lists(splits: Array, parent: Array, left_categories: Array)
     if not len(left_categories):
         return pa.nulls(len(splits), pa.list_(pa.int32()))
     children = ((splits["kind"] == CATEGORICAL)[parent] & (parent >= 0)).nonzero()[0][::2]
-    offsets, counts = splits["category_offset"][parent[children]], splits["category_count"][parent[children]]
+    offsets = splits["category_offset"][parent[children]]
+    counts = splits["category_count"][parent[children]]
     sort_keys = np.sort(children.repeat(counts) << 16 | left_categories[concatenate_ranges(offsets, counts)])
     lengths = np.full(len(splits), -1)
     lengths[children] = counts
@@ -135,7 +144,8 @@ def _order_breadth_first(added_parent: Array, left_child: Array, order: Array, p
     for root in range(len(order)):
         if added_parent[root] >= 0:
             continue
-        order[head], tail = root, head + 1
+        order[head] = root
+        tail = head + 1
         while head < tail:
             child = left_child[order[head]]
             for side in range(2 if child >= 0 else 0):

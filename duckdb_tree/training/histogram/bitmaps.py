@@ -48,7 +48,8 @@ class BitmapIndex:
         self, binned: Array, labels: Array, class_count: int, features: Array, layout: Array, context: ExecutionContext
     ) -> None:
         """`binned` and `layout` are the binned features and the feature layout of the whole dataset."""
-        self._layout, self._context = layout[features], context
+        self._layout = layout[features]
+        self._context = context
         self._bins = build_bin_bitmaps(binned, features, self._layout["bin_count"] - 1, context)
         self._classes = build_bin_bitmaps(labels[None], np.zeros(1, np.int64), np.array([class_count]), context)
         self._words_per_node = self._bins.size * class_count
@@ -59,7 +60,9 @@ class BitmapIndex:
 
     def fill_histograms(self, partition: Array, starts: Array, node_sums: Array, out: Array, indices: Array) -> None:
         """Fill the features' bins of `out[indices[i]]` for node i, whose rows ascend from `partition[starts[i]]`."""
-        node_count, class_count, bitmap_count = len(starts), self._classes.shape[1], self._bins.shape[1]
+        node_count = len(starts)
+        class_count = self._classes.shape[1]
+        bitmap_count = self._bins.shape[1]
 
         def count_blocks(start: int, stop: int) -> Array:
             counts = np.zeros((node_count * class_count, bitmap_count), np.int64)
@@ -88,7 +91,9 @@ def _fill_bitmaps(binned_features: Array, bins: Array, bitmaps: Array, start: in
         first_row = block * _BLOCK_ROWS
         word_count = min(_BLOCK_WORDS, binned_features.shape[1] // 64 - block * _BLOCK_WORDS)
         for index in range(len(bins)):
-            column, bin_index, bitmap = binned_features[bins[index, 0]], bins[index, 1], bitmaps[block, index]
+            column = binned_features[bins[index, 0]]
+            bin_index = bins[index, 1]
+            bitmap = bitmaps[block, index]
             for word in range(_BLOCK_WORDS):
                 bitmap[word] = compare_equal_64(column, first_row + 64 * word, bin_index) if word < word_count else 0
 
@@ -98,7 +103,8 @@ def _count_blocks(
     bins: Array, classes: Array, start: int, stop: int, partition: Array, ranges: Array, masks: Array, counts: Array
 ) -> None:
     """Add to `counts`, (node × class, bin). Each mask, node AND class, is computed once and reused for every bin."""
-    node_bitmap, class_count = masks[-1], classes.shape[1]
+    node_bitmap = masks[-1]
+    class_count = classes.shape[1]
     for block in range(start, stop):
         for first_mask in range(0, len(counts), _MASK_BATCH_SIZE):
             batch_counts = counts[first_mask : first_mask + _MASK_BATCH_SIZE]
@@ -121,13 +127,17 @@ def _fill_node_bitmap(partition: Array, row_range: Array, block: int, bitmap: Ar
     """Write one block of a node's bitmap, and advance the start of `row_range` past the block's rows."""
     for word in range(_BLOCK_WORDS):
         bitmap[word] = 0
-    rows, row_count, bits, previous_word = partition[row_range[0] : row_range[1]], 0, np.uint64(0), -1
+    rows = partition[row_range[0] : row_range[1]]
+    row_count = 0
+    bits = np.uint64(0)
+    previous_word = -1
     for row in rows:
         word = (row >> 6) - block * _BLOCK_WORDS
         if word >= _BLOCK_WORDS:
             break
         bits = (bits if word == previous_word else np.uint64(0)) | np.uint64(1) << np.uint64(row & 63)
-        bitmap[np.uint64(word)], previous_word = bits, word
+        bitmap[np.uint64(word)] = bits
+        previous_word = word
         row_count += 1
     row_range[0] += row_count
 
@@ -136,7 +146,8 @@ def _fill_node_bitmap(partition: Array, row_range: Array, block: int, bitmap: Ar
 def _write_histograms(counts: Array, feature_layout: Array, node_sums: Array, out: Array, indices: Array) -> None:
     for node in range(len(counts)):
         for class_index in range(counts.shape[1]):
-            class_histogram, bitmap_index = out[indices[node], class_index], 0
+            class_histogram = out[indices[node], class_index]
+            bitmap_index = 0
             for feature in feature_layout:
                 remainder = node_sums[node, class_index]
                 for bin_index in range(feature.bin_count - 1):

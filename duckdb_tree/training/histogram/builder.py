@@ -38,14 +38,17 @@ class HistogramBuilder:
         may_bundle: bool,
     ) -> None:
         assert dataset.target
-        binned, statistics = dataset.binned_features, dataset.row_statistics
+        binned = dataset.binned_features
+        statistics = dataset.row_statistics
         stored_count = StatisticsLayout.from_target(dataset.target).stored_count
         self.histogram_shape = (stored_count, count_global_bins(feature_layout))
         self.bundles = bundles = Bundles.from_layout(feature_layout, may_bundle * dataset.row_count // stored_count)
         self.row_major = RowMajorBins.from_bundles(binned, statistics, bundles, context)
         self._stripe_pool = ScratchPool(partial(allocate_stripes, self.row_major, stored_count))
         self._free_buffers: list[Array] = []
-        self._context, self._bitmap_column_count, self._bitmaps = context, 0, None
+        self._context = context
+        self._bitmap_column_count = 0
+        self._bitmaps = None
         # A bitmap holds a row once and without a value, so it serves only unweighted classes without a bootstrap.
         if not has_repeated_rows and not statistics.has_quantized_values:
             self._bitmap_column_count = count_bitmap_columns(bundles, stored_count, dataset.row_count)
@@ -61,7 +64,8 @@ class HistogramBuilder:
         Node i has its rows from `partition[starts[i]]` on, and gets the histogram at `histogram_indices[i]`. Once the
         result is freed, the next call overwrites any view of it.
         """
-        row_counts, context = node_sums[:, -1], self._context
+        row_counts = node_sums[:, -1]
+        context = self._context
         uses_bitmaps = np.zeros(len(row_counts), np.bool_)
         if self._bitmaps:
             uses_bitmaps = self._bitmaps.is_cheaper(row_counts, self._bitmap_column_count)
@@ -113,4 +117,5 @@ def _fill_tasks(
             task.start = starts[node] + sums[node, -1] * part // task_counts[node]
             task.stop = starts[node] + sums[node, -1] * (part + 1) // task_counts[node]
             task.histogram_index, task.first_column = partial_index if part else indices[node], first_columns[node]
-            task_index, partial_index = task_index + 1, partial_index + (part > 0)
+            task_index = task_index + 1
+            partial_index = partial_index + (part > 0)

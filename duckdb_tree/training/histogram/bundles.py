@@ -29,9 +29,13 @@ class Bundles(NamedTuple):
     @classmethod
     def from_layout(cls, feature_layout: Array, row_count: int) -> Bundles:
         """The fewer rows, the smaller the bundles. With 0, each feature has its own column."""
-        capacity, bin_counts = min(MAX_BUNDLE_SIZE, row_count // _ROWS_PER_BUNDLE_BIN), feature_layout["bin_count"]
-        columns, offsets, sizes = list[list[tuple[int, ...]]](), list[int](), list[int]()
-        width, bin_offsets = count_global_bins(feature_layout), feature_layout["bin_offset"].tolist()
+        capacity = min(MAX_BUNDLE_SIZE, row_count // _ROWS_PER_BUNDLE_BIN)
+        bin_counts = feature_layout["bin_count"]
+        columns = list[list[tuple[int, ...]]]()
+        offsets = list[int]()
+        sizes = list[int]()
+        width = count_global_bins(feature_layout)
+        bin_offsets = feature_layout["bin_offset"].tolist()
         for feature in bin_counts.argsort(kind="stable").tolist():
             if not (bin_count := bin_counts.item(feature)):
                 continue
@@ -40,14 +44,16 @@ class Bundles(NamedTuple):
                 offsets.append(bin_offsets[feature])
                 sizes.append(1)
             elif len(columns[-1]) == 1:
-                offsets[-1], width = width, width + capacity
+                offsets[-1] = width
+                width = width + capacity
             columns[-1].append((feature, len(sizes) - 1, sizes[-1], bin_count, bin_offsets[feature]))
             sizes[-1] *= bin_count
         members = np.array([member for column in columns for member in reversed(column)], MEMBER_DTYPE)
         member_by_feature = np.zeros(len(feature_layout), np.int64)
         member_by_feature[members["feature"]] = np.arange(len(members))
         member_offsets = np.cumsum([0, *map(len, columns)])
-        column_offsets, column_sizes = np.array(offsets, np.uint32), np.array(sizes, np.int64)
+        column_offsets = np.array(offsets, np.uint32)
+        column_sizes = np.array(sizes, np.int64)
         return cls(members, member_by_feature, member_offsets, column_offsets, column_sizes, width)
 
 
@@ -55,11 +61,14 @@ class Bundles(NamedTuple):
 def expand_to_codes(bundles: Bundles, feature: int, by_bin: Array, by_code: Array) -> int:
     """Convert a table over a feature's bins to one over its column's codes, and return that column."""
     member = bundles.members[bundles.member_by_feature[feature]]
-    bin_index, remaining = 0, member.stride
+    bin_index = 0
+    remaining = member.stride
     for code in range(bundles.column_sizes[member.column]):
-        by_code[code], remaining = by_bin[bin_index], remaining - 1
+        by_code[code] = by_bin[bin_index]
+        remaining = remaining - 1
         if not remaining:
-            bin_index, remaining = bin_index + 1 if bin_index + 1 < member.bin_count else 0, member.stride
+            bin_index = bin_index + 1 if bin_index + 1 < member.bin_count else 0
+            remaining = member.stride
     return member.column
 
 
@@ -74,7 +83,8 @@ def reduce_joint_histogram(joint: Array, stride: int, bin_count: int, out: Array
         joint[0] = total
         return
     for bin_index in range(bin_count):
-        block, total = joint[bin_index * stride :], 0
+        block = joint[bin_index * stride :]
+        total = 0
         for code in range(stride):
             total += block[code]
         out[bin_index] += total

@@ -37,7 +37,8 @@ class SortedRowsScratch(NamedTuple):
 @jit_inline
 def has_many_classes(layout: Record, node: SearchNode, scratch: SortedRowsScratch) -> bool:
     """Whether `accumulate_best_bins` applies to the FEATURE_LAYOUT_DTYPE record, and is faster than a full search."""
-    row_count, class_count = node.sums[node.layout.row_count_index], len(node.active_statistics)
+    row_count = node.sums[node.layout.row_count_index]
+    class_count = len(node.active_statistics)
     is_faster = class_count * min(row_count, layout.bin_count) > 2 * (row_count + layout.bin_count)
     fits_in_scratch = row_count <= len(scratch.labels)
     return is_gini_threshold_search(layout, node) & fits_in_scratch & (class_count >= _MIN_CLASS_COUNT) & is_faster
@@ -59,15 +60,20 @@ def accumulate_best_bins(
 
     Return 0 if no threshold reaches `min_gain`.
     """
-    value_bin_count, stops, gains = count_value_bins(layout), scratch.stops, scratch.gains
+    value_bin_count = count_value_bins(layout)
+    stops = scratch.stops
+    gains = scratch.gains
     _sort_labels(row_major, rows, feature, layout.bin_count, scratch)
     max_gain = _estimate_gains(value_bin_count, node, scratch)
     if max_gain == NO_GAIN or max_gain < min_gain * (1 - GAIN_TOLERANCE):
         return 0
-    first_bin, last_bin, threshold = value_bin_count, 0, max_gain * (1 - GAIN_TOLERANCE)
+    first_bin = value_bin_count
+    last_bin = 0
+    threshold = max_gain * (1 - GAIN_TOLERANCE)
     for bin_index in range(value_bin_count):
         if gains[bin_index] >= threshold:  # an empty bin has the gain of the one before it
-            first_bin, last_bin = min(first_bin, bin_index), bin_index + 1
+            first_bin = min(first_bin, bin_index)
+            last_bin = bin_index + 1
     count = start = 0
     for bin_index in range(first_bin, layout.bin_count):
         if last_bin < bin_index < value_bin_count:
@@ -76,7 +82,8 @@ def accumulate_best_bins(
         for label in scratch.labels[start:stop]:
             histogram[label, to_uint64(bin_index)] += 1
         out[count] = bin_index
-        count, start = count + (stop > start), stop
+        count = count + (stop > start)
+        start = stop
     return count
 
 
@@ -85,8 +92,11 @@ def _sort_labels(
     row_major: RowMajorBins, rows: Array, feature: int, bin_count: int, scratch: SortedRowsScratch
 ) -> None:
     """A counting sort, which fills `labels` and `stops`."""
-    keys, stops, label_column = scratch.keys, scratch.stops, to_uint64(len(row_major.bin_offsets))
-    column, multiplier = row_major.column_by_feature[feature], row_major.multipliers[feature]
+    keys = scratch.keys
+    stops = scratch.stops
+    label_column = to_uint64(len(row_major.bin_offsets))
+    column = row_major.column_by_feature[feature]
+    multiplier = row_major.multipliers[feature]
     for bin_index in range(bin_count):
         stops[bin_index] = 0
     for index in range(len(rows)):
@@ -100,7 +110,8 @@ def _sort_labels(
     for index in range(len(rows)):
         key = keys[index]
         position = stops[to_uint64(key >> 16)]
-        stops[to_uint64(key >> 16)], scratch.labels[to_uint64(position)] = position + 1, key & 0xFFFF
+        stops[to_uint64(key >> 16)] = position + 1
+        scratch.labels[to_uint64(position)] = key & 0xFFFF
 
 
 @jit_inline
@@ -110,8 +121,10 @@ def _estimate_gains(bin_count: int, node: SearchNode, scratch: SortedRowsScratch
     If one side has w of W rows, and s of a class's t, the gain's numerator is W² Σs² − 2Ww Σst + w² Σt².
     """
     sums, labels, stops, gains, steps = scratch
-    row_count, present_count = node.sums[node.layout.row_count_index], stops[bin_count - 1]
-    min_rows, max_bits = node.parameters.min_leaf_rows, float_to_bits(NO_GAIN)
+    row_count = node.sums[node.layout.row_count_index]
+    present_count = stops[bin_count - 1]
+    min_rows = node.parameters.min_leaf_rows
+    max_bits = float_to_bits(NO_GAIN)
     for bin_index in range(bin_count):
         gains[bin_index] = NO_GAIN
     # With the missing values on the left, the sums are those of the right side, so the rows are scanned backward.
@@ -127,7 +140,8 @@ def _estimate_gains(bin_count: int, node: SearchNode, scratch: SortedRowsScratch
             sums[index + 1] = total
         for bin_index in range(bin_count):
             count = present_count - stops[bin_index] if is_backward else stops[bin_index]
-            squares, products = sums[to_uint64(count)] & 0xFFFFFFFF, sums[to_uint64(count)] >> 32
+            squares = sums[to_uint64(count)] & 0xFFFFFFFF
+            products = sums[to_uint64(count)] >> 32
             numerator = row_count * (row_count * squares - 2 * count * products) + count * count * total_squares
             gain = numerator / (count * (row_count - count) * row_count)
             is_allowed = (count >= min_rows) & (row_count - count >= min_rows) & (stops[bin_index] > 0)

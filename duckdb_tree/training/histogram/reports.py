@@ -25,7 +25,8 @@ def build_bitmap_table(dataset: BinnedDataset, context: ExecutionContext) -> pa.
             f"{bin_counts.sum():,} bitmaps of {dataset.row_count:,} rows exceed the limit of 2 GB",
             t"select fewer {Argument('features')} or lower {Argument('max_bins')}",
         )
-    row_counts, bit_strings = [], []
+    row_counts = []
+    bit_strings = []
     for feature, bin_count in enumerate(bin_counts):
         blocks = build_bin_bitmaps(dataset.binned_features, np.array([feature]), np.array([bin_count]), context)
         for words in blocks.swapaxes(0, 1):
@@ -48,7 +49,8 @@ def build_count_table(dataset: BinnedDataset, context: ExecutionContext) -> pa.R
         )
     feature_layout = create_feature_layout(dataset.binnings)
     builder = HistogramBuilder(dataset, feature_layout, context, has_repeated_rows=False, may_bundle=True)
-    sample, zero = RowSample.from_all_rows(dataset, context), np.zeros(1, np.int64)
+    sample = RowSample.from_all_rows(dataset, context)
+    zero = np.zeros(1, np.int64)
     counts = builder.build_histograms(sample.partition, zero, sample.root_sums, 1, zero)[0]
     counts = counts[:, concatenate_ranges(feature_layout["bin_offset"], feature_layout["bin_count"])]
     bins, class_indices = counts.T.nonzero()

@@ -49,7 +49,8 @@ class RowMajorBins(NamedTuple):
 
     @classmethod
     def create_empty(cls, feature_count: int) -> RowMajorBins:
-        bins, quantized_values = np.empty((0, 0), np.uint8), np.empty((0, 0), np.int64)
+        bins = np.empty((0, 0), np.uint8)
+        quantized_values = np.empty((0, 0), np.int64)
         zeros = np.zeros(feature_count, np.int64)
         return cls(bins, zeros.astype(np.uint32), zeros, zeros, quantized_values)
 
@@ -58,7 +59,8 @@ class RowMajorBins(NamedTuple):
         cls, binned: Array, statistics: RowStatistics, feature_layout: Array, context: ExecutionContext
     ) -> RowMajorBins:
         """Column i becomes feature i."""
-        members, zeros = np.ones(len(binned), MEMBER_DTYPE), np.zeros(len(binned), np.int64)
+        members = np.ones(len(binned), MEMBER_DTYPE)
+        zeros = np.zeros(len(binned), np.int64)
         members["feature"] = members["column"] = features = np.arange(len(binned))
         bins = _transpose_bins(binned, statistics, members, len(binned), context)
         return cls(bins, feature_layout["bin_offset"].astype(np.uint32), features, zeros, statistics.quantized_values)
@@ -67,7 +69,8 @@ class RowMajorBins(NamedTuple):
     def from_bundles(
         cls, binned: Array, statistics: RowStatistics, bundles: Bundles, context: ExecutionContext
     ) -> RowMajorBins:
-        members, (column_by_feature, multipliers) = bundles.members, np.zeros((2, len(binned)), np.int64)
+        members = bundles.members
+        column_by_feature, multipliers = np.zeros((2, len(binned)), np.int64)
         is_bundled = bundles.column_sizes[members["column"]] > members["bin_count"]
         column_by_feature[members["feature"]] = members["column"]
         multipliers[members["feature"]] = is_bundled * -(-(2**32) // (members["stride"] * members["bin_count"]))
@@ -85,7 +88,8 @@ def load_bin(bins: Array, row: int, column: int, multiplier: int, bin_count: int
 def _transpose_bins(
     binned: Array, statistics: RowStatistics, members: Array, column_count: int, context: ExecutionContext
 ) -> Array:
-    bins_per_word, row_count = 8 // binned.itemsize, statistics.row_count
+    bins_per_word = 8 // binned.itemsize
+    row_count = statistics.row_count
     bins = context.allocate_array((row_count, (column_count // bins_per_word + 1) * bins_per_word), binned.dtype)
     members = concatenate_records([members, np.array([(-1, column_count, 1, 0, 0)], MEMBER_DTYPE)])
 
@@ -104,12 +108,14 @@ def _transpose_rows(
     """Assemble one 32-bit word of columns for a whole tile of rows, which is vectorized, and only then scatter it."""
     bit_width = 8 * binned.itemsize
     for first_row in range(start, stop, _TILE_ROWS):
-        row_count, index = min(_TILE_ROWS, stop - first_row), 0
+        row_count = min(_TILE_ROWS, stop - first_row)
+        index = 0
         for word in range(out.shape[1]):
             for row in range(row_count):
                 words[row] = 0
             while index < len(members) and members[index].column * bit_width < 32 * (word + 1):
-                member, index = members[index], index + 1
+                member = members[index]
+                index = index + 1
                 values = (binned[member.feature] if member.feature >= 0 else labels)[first_row:]
                 factor = np.uint32(member.stride << (member.column * bit_width & 31))
                 for row in range(row_count):
@@ -134,7 +140,8 @@ def run_histogram_tasks(
 
     The columns that fit are summed in `stripes`, which are smaller than the histogram and have constant offsets.
     """
-    column_count, batch_size = len(bundles.column_sizes), stripes.shape[1] // _STRIPE_SIZE
+    column_count = len(bundles.column_sizes)
+    batch_size = stripes.shape[1] // _STRIPE_SIZE
     narrow_count = column_count
     while narrow_count and bundles.column_sizes[narrow_count - 1] > MAX_BUNDLE_SIZE:
         narrow_count -= 1
@@ -163,16 +170,21 @@ def _accumulate_rows(
     histogram: Array,
 ) -> None:
     """Add `stripe_count` columns from `first_column` to `stripes`, and the rest before `stop_column` to `histogram`."""
-    bins, values, label_column = row_major.bins, row_major.quantized_values, to_uint64(len(row_major.bin_offsets))
+    bins = row_major.bins
+    values = row_major.quantized_values
+    label_column = to_uint64(len(row_major.bin_offsets))
     # Both are compile-time constants.
-    code_bytes, only_counts = get_value_size(bins.dtype.type(0)), get_value_size(stripes.dtype.type(0)) == 2
+    code_bytes = get_value_size(bins.dtype.type(0))
+    only_counts = get_value_size(stripes.dtype.type(0)) == 2
     group_count, remainder = divmod(stripe_count, _UNROLLED_COLUMNS)
     for index in range(len(rows)):
         _prefetch_row(row_major, rows, index, first_column, label_column)
         row = rows[index]
-        label, address = bins[row, label_column], get_address(bins[row]) + first_column * code_bytes
+        label = bins[row, label_column]
+        address = get_address(bins[row]) + first_column * code_bytes
         for term in range(1 if only_counts else count_row_terms(values)):
-            statistic, increment = to_int64(label), 1
+            statistic = to_int64(label)
+            increment = 1
             if not only_counts:
                 statistic, increment = get_row_term(values, row, label, term, len(stripes))
             sums = stripes[to_uint64(statistic)]
@@ -210,20 +222,30 @@ def _flush_stripes(bundles: Bundles, first_column: int, count: int, stripes: Arr
 @jit_inline
 def accumulate_columns(row_major: RowMajorBins, rows: Array, columns: Array, histogram: Array) -> None:
     """Add `rows` to the global bins of a few `columns`."""
-    values, label_column = row_major.quantized_values, to_uint64(len(row_major.bin_offsets))
+    values = row_major.quantized_values
+    label_column = to_uint64(len(row_major.bin_offsets))
     if not has_quantized_values(values):
         # With so few columns, the loops' overhead is most of the time unless four rows share it.
-        bins, stop = row_major.bins, len(rows) & ~3
+        bins = row_major.bins
+        stop = len(rows) & ~3
         for first in range(0, stop, 4):
             for index in range(first, first + 4):
                 _prefetch_row(row_major, rows, index, 0, label_column)
             group = rows[first:]
-            a, b, c, d = bins[group[0]], bins[group[1]], bins[group[2]], bins[group[3]]
-            a_sums, b_sums = histogram[a[label_column]], histogram[b[label_column]]
-            c_sums, d_sums = histogram[c[label_column]], histogram[d[label_column]]
+            a = bins[group[0]]
+            b = bins[group[1]]
+            c = bins[group[2]]
+            d = bins[group[3]]
+            a_sums = histogram[a[label_column]]
+            b_sums = histogram[b[label_column]]
+            c_sums = histogram[c[label_column]]
+            d_sums = histogram[d[label_column]]
             for column in columns:
                 offset = row_major.bin_offsets[column]
-                a_bin, b_bin, c_bin, d_bin = a[column], b[column], c[column], d[column]
+                a_bin = a[column]
+                b_bin = b[column]
+                c_bin = c[column]
+                d_bin = d[column]
                 a_sums[offset + a_bin] += 1
                 b_sums[offset + b_bin] += 1
                 c_sums[offset + c_bin] += 1
@@ -274,8 +296,10 @@ def accumulate_sparse_histogram(
 
     Writes the non-empty bins to `out`, and returns their count. `mask` is an int64 scratch buffer.
     """
-    column, multiplier = row_major.column_by_feature[feature], row_major.multipliers[feature]
-    word_count, label_column = (bin_count + 63) // 64, to_uint64(len(row_major.bin_offsets))
+    column = row_major.column_by_feature[feature]
+    multiplier = row_major.multipliers[feature]
+    word_count = (bin_count + 63) // 64
+    label_column = to_uint64(len(row_major.bin_offsets))
     for word in range(word_count):
         mask[word] = 0
     for row in rows:
@@ -304,15 +328,21 @@ def accumulate_blocks(
     left_sums: Array,
 ) -> None:
     """Fill `left_sums` as `sum_blocks` does, but from a node's rows."""
-    column, multiplier = row_major.column_by_feature[feature], row_major.multipliers[feature]
-    bins, values, label_column = row_major.bins, row_major.quantized_values, to_uint64(len(row_major.bin_offsets))
-    bin_count, missing_bin = layout.bin_count, layout.missing_bin
+    column = row_major.column_by_feature[feature]
+    multiplier = row_major.multipliers[feature]
+    bins = row_major.bins
+    values = row_major.quantized_values
+    label_column = to_uint64(len(row_major.bin_offsets))
+    bin_count = layout.bin_count
+    missing_bin = layout.missing_bin
     for row in rows:
         bin_index = load_bin(bins, row, column, multiplier, bin_count)
         block = block_count if bin_index == missing_bin else to_int64(to_uint64(bin_index) // to_uint64(BLOCK_BINS))
         increment = values[row, 0] if has_quantized_values(values) else 1
         zeroed_histogram[bins[row, label_column], to_uint64(block)] += increment
     for statistic in node.active_statistics[: count_targets(node)]:
-        sums, out, total = zeroed_histogram[statistic], left_sums[statistic], 0
+        sums = zeroed_histogram[statistic]
+        out = left_sums[statistic]
+        total = 0
         for block in range(block_count + 1):
             out[block], total, sums[block] = total, total + sums[block], 0

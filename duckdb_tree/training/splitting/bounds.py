@@ -44,10 +44,13 @@ def count_blocks(layout: Record, node: SearchNode) -> int:
 def sum_blocks(histogram: Array, offset: int, bin_count: int, node: SearchNode, left_sums: Array) -> None:
     """Write each class's sum over the first j blocks of `bin_count` bins from `offset` to `left_sums[class, j]`."""
     for statistic in node.active_statistics[: count_targets(node)]:
-        sums, out, total = histogram[statistic, offset:], left_sums[statistic], 0
+        sums = histogram[statistic, offset:]
+        out = left_sums[statistic]
+        total = 0
         full_count = bin_count // BLOCK_BINS
         for block in range(full_count):
-            out[block], block_sum = total, 0
+            out[block] = total
+            block_sum = 0
             for index in range(BLOCK_BINS):
                 block_sum += sums[to_uint64(block * BLOCK_BINS + index)]
             total += block_sum
@@ -63,8 +66,10 @@ def can_reach_gain(left_sums: Array, block_count: int, node: SearchNode, gain: f
 
     `left_sums` is `SplitScratch.candidate_sums`, filled as by `sum_blocks`.
     """
-    classes, total_weight = node.active_statistics[: count_targets(node)], float(node.sums[node.layout.weight_index])
-    weights, numerators = left_sums[node.layout.weight_index], left_sums[-1]
+    classes = node.active_statistics[: count_targets(node)]
+    total_weight = float(node.sums[node.layout.weight_index])
+    weights = left_sums[node.layout.weight_index]
+    numerators = left_sums[-1]
     for block in range(block_count + 1):
         weights[block] = 0.0
     for statistic in classes:
@@ -73,18 +78,22 @@ def can_reach_gain(left_sums: Array, block_count: int, node: SearchNode, gain: f
             weights[block] += sums[block]
     is_weighted = node.layout.weight_index != node.layout.row_count_index
     min_weight = 1.0 if is_weighted else float(node.parameters.min_leaf_rows)
-    slack, scale = _PRODUCT_TOLERANCE * total_weight * total_weight, gain * (1 - GAIN_TOLERANCE) * total_weight
+    slack = _PRODUCT_TOLERANCE * total_weight * total_weight
+    scale = gain * (1 - GAIN_TOLERANCE) * total_weight
     for side in range(1 + (weights[block_count] < total_weight)):
         missing_weight = side * (total_weight - weights[block_count])
         for block in range(block_count):
             numerators[block] = 0.0
         for statistic in classes:
-            sums, total = left_sums[statistic], float(node.sums[statistic])
+            sums = left_sums[statistic]
+            total = float(node.sums[statistic])
             missing_sum = side * (total - sums[block_count])
             for block in range(block_count):
-                class_step, step = sums[block + 1] - sums[block], weights[block + 1] - weights[block]
+                class_step = sums[block + 1] - sums[block]
+                step = weights[block + 1] - weights[block]
                 difference = (sums[block] + missing_sum) * total_weight - total * (weights[block] + missing_weight)
-                high, low = difference + class_step * (total_weight - total), difference - (step - class_step) * total
+                high = difference + class_step * (total_weight - total)
+                low = difference - (step - class_step) * total
                 magnitude = _select_max(high, -low) + slack
                 numerators[block] += magnitude * magnitude
         reaching_count = 0

@@ -33,7 +33,8 @@ def search_subsets(
     source: FeatureHistogram, layout: Record, bin_offset: int, node: SearchNode, scratch: SplitScratch, best: BestSplit
 ) -> None:
     """The categorical case of `search_feature`. Permutes `source.bins`."""
-    (feature, histogram, bins), (split, left_sums, left_categories) = source, best
+    feature, histogram, bins = source
+    split, left_sums, left_categories = best
     missing_bin = bin_offset + layout.missing_bin if layout.missing_bin >= 0 else -1
     has_missing = bins[-1] == missing_bin
     has_infrequent = layout.infrequent_bin >= 0 and bins[-1 - has_missing] == bin_offset + layout.infrequent_bin
@@ -47,23 +48,33 @@ def search_subsets(
         penalty = (len(bins) - 1) * estimate_noise_gain(node, split.sum_squared_error)
     max_gain = _initialize_direction(histogram, bins, node, scratch.running_sums[1])
     if max_gain - penalty < split.penalized_gain:
-        gain, left_count = NO_GAIN, 0
+        gain = NO_GAIN
+        left_count = 0
     elif len(bins) <= MAX_EXHAUSTIVE_CATEGORIES + 1:
         gain, left_count = _search_all_subsets(histogram, bins, node, scratch, has_infrequent)
     else:
         gain, left_count = _search_sorted_subsets(histogram, bins, node, scratch, has_infrequent, penalty)
     penalized_gain = gain - penalty
-    left_bins, right_bins = bins[:left_count], bins[left_count:]
+    left_bins = bins[:left_count]
+    right_bins = bins[left_count:]
     if missing_gain != NO_GAIN and (gain == NO_GAIN or missing_gain >= penalized_gain):
-        gain, penalized_gain, left_bins = missing_gain, missing_gain, bins[:1]
+        gain = missing_gain
+        penalized_gain = missing_gain
+        left_bins = bins[:1]
         for position in range(len(bins)):  # swap, because the caller zeroes its histogram through `bins`
             if bins[position] == missing_bin:
                 bins[0], bins[position] = missing_bin, bins[0]
     if gain == NO_GAIN or not is_better_split(split, penalized_gain, feature):
         return
 
-    split.gain, split.penalized_gain, split.feature, split.saw_missing = gain, penalized_gain, feature, has_missing
-    split.kind, split.left_bin, split.category_count, split.missing_goes_left = CATEGORICAL, -1, 0, False
+    split.gain = gain
+    split.penalized_gain = penalized_gain
+    split.feature = feature
+    split.saw_missing = has_missing
+    split.kind = CATEGORICAL
+    split.left_bin = -1
+    split.category_count = 0
+    split.missing_goes_left = False
     if len(left_bins) == 1 and left_bins[0] == missing_bin:
         left_bins, right_bins = right_bins, left_bins
     subtract_bins(node.sums, histogram, right_bins, node, left_sums)
@@ -101,7 +112,8 @@ def _search_all_subsets(
         subset_sums = scratch.candidate_sums[statistic]
         subset_sums[0] = 0.0
         for bit in range(bit_count):
-            bin_sum, sums_with_bin = float(histogram[statistic, bins[bit]]), subset_sums[1 << bit :]
+            bin_sum = float(histogram[statistic, bins[bit]])
+            sums_with_bin = subset_sums[1 << bit :]
             for subset in range(1 << bit):
                 sums_with_bin[subset] = subset_sums[subset] + bin_sum
     gain, subset = find_best_candidate(scratch.candidate_sums, 1 << bit_count, node, has_infrequent)
@@ -122,17 +134,21 @@ def _search_sorted_subsets(
     That is optimal for two classes and for regression (Breiman et al., 1984). With more classes, the direction starts
     at the class that varies most and then follows the difference between the best two subsets so far, as in 2-means.
     """
-    free_bins, sorted_bins = bins[: len(bins) - has_infrequent], scratch.bins[1][: len(bins) - has_infrequent]
-    targets, weight_index = node.active_statistics[: count_targets(node)], node.layout.weight_index
+    free_bins = bins[: len(bins) - has_infrequent]
+    sorted_bins = scratch.bins[1][: len(bins) - has_infrequent]
+    targets = node.active_statistics[: count_targets(node)]
+    weight_index = node.layout.weight_index
     direction = scratch.running_sums[1]  # the bits of doubles, from `_initialize_direction`
-    best_gain, left_count = NO_GAIN, 0
+    best_gain = NO_GAIN
+    left_count = 0
     for _ in range(_MAX_ITERATIONS):
         _sort_by_projection(histogram, free_bins, direction, node, sorted_bins, scratch.bins[2])
         previous_gain = best_gain
         for _ in range(1 + has_infrequent):  # the infrequent bin can be beyond either end
             gain, position = _scan_prefixes(histogram, sorted_bins, node, scratch, has_infrequent)
             if gain > best_gain:
-                best_gain, left_count = gain, position + 1
+                best_gain = gain
+                left_count = position + 1
                 for index in range(len(free_bins)):
                     free_bins[index] = sorted_bins[index]
             for index in range(len(free_bins) // 2):
@@ -164,7 +180,8 @@ def _initialize_direction(histogram: Array, bins: Array, node: SearchNode, out: 
 
     Return an upper bound on the gain of any subset: the gain of a split with a child for each bin.
     """
-    targets, node_weight = node.active_statistics[: count_targets(node)], node.sums[node.layout.weight_index]
+    targets = node.active_statistics[: count_targets(node)]
+    node_weight = node.sums[node.layout.weight_index]
     is_bounded = has_exact_weights(node) and not node.parameters.is_entropy
     for statistic in targets:
         out[statistic] = 0
@@ -173,10 +190,12 @@ def _initialize_direction(histogram: Array, bins: Array, node: SearchNode, out: 
         for statistic in targets:
             residual = histogram[statistic, bin_index] - weight * (node.sums[statistic] / node_weight)
             out[statistic] = float_to_bits(bits_to_float(out[statistic]) + residual * residual / weight)
-    best_class, max_gain = targets[0], 0.0
+    best_class = targets[0]
+    max_gain = 0.0
     for statistic in targets:
         best_class = statistic if out[statistic] > out[best_class] and len(targets) > 2 else best_class
-        variance_sum, total = bits_to_float(out[statistic]), float(node.sums[statistic])
+        variance_sum = bits_to_float(out[statistic])
+        total = float(node.sums[statistic])
         max_gain += variance_sum + GAIN_TOLERANCE * (variance_sum + total * total / node_weight)
     for statistic in targets:
         out[statistic] = float_to_bits(1.0 if statistic == best_class else 0.0)
@@ -188,14 +207,17 @@ def _sort_by_projection(
     histogram: Array, bins: Array, direction: Array, node: SearchNode, out: Array, keys: Array
 ) -> None:
     """Write `bins` to `out`, ordered by the projection of their class probabilities on `direction`."""
-    targets, min_value, max_value = node.active_statistics[: count_targets(node)], np.inf, -np.inf
+    targets = node.active_statistics[: count_targets(node)]
+    min_value = np.inf
+    max_value = -np.inf
     for index in range(len(bins)):
         projection = 0.0
         for statistic in targets:
             projection += bits_to_float(direction[statistic]) * histogram[statistic, bins[index]]
         projection /= _get_bin_weight(histogram, bins[index], node)
         keys[index] = float_to_bits(projection)
-        min_value, max_value = min(min_value, projection), max(max_value, projection)
+        min_value = min(min_value, projection)
+        max_value = max(max_value, projection)
     scale = (2**_SORT_KEY_BITS - 1) / (max_value - min_value) if max_value > min_value else 0.0
     for index in range(len(bins)):
         keys[index] = int((bits_to_float(keys[index]) - min_value) * scale) << 32 | bins[index]
@@ -209,7 +231,8 @@ def _sort_by_high_bits(keys: Array, out: Array) -> None:
     """Sort stably by the bits from 32 up, overwriting `keys`. numba's own sorts allocate, and are slower."""
     if len(keys) <= _MAX_RANK_SORT_LENGTH:
         for index in range(len(keys)):
-            rank, key = 0, keys[index] >> 32 << 32 | index
+            rank = 0
+            key = keys[index] >> 32 << 32 | index
             for other in range(len(keys)):
                 rank += (keys[other] >> 32 << 32 | other) < key
             out[rank] = keys[index]

@@ -37,8 +37,12 @@ def find_best_candidate(left_sums: Array, count: int, node: SearchNode, require_
 
     `left_sums` is `SplitScratch.candidate_sums`. With `require_lighter`, the left side has at most half the weight.
     """
-    layout, is_entropy, min_leaf_rows = node.layout, node.parameters.is_entropy, node.parameters.min_leaf_rows
-    weights, row_counts, gains = left_sums[layout.weight_index], left_sums[layout.row_count_index], left_sums[-1]
+    layout = node.layout
+    is_entropy = node.parameters.is_entropy
+    min_leaf_rows = node.parameters.min_leaf_rows
+    weights = left_sums[layout.weight_index]
+    row_counts = left_sums[layout.row_count_index]
+    gains = left_sums[-1]
     total_weight = float(node.sums[layout.weight_index])
     for index in range(count):
         gains[index] = 0.0
@@ -51,7 +55,8 @@ def find_best_candidate(left_sums: Array, count: int, node: SearchNode, require_
 
     parent_entropy = _compute_x_log_x(total_weight) if is_entropy else 0.0
     for statistic in node.active_statistics[: count_targets(node)]:
-        sums, total = left_sums[statistic], float(node.sums[statistic])
+        sums = left_sums[statistic]
+        total = float(node.sums[statistic])
         if is_entropy:
             parent_entropy -= _compute_x_log_x(total)
             for index in range(count):
@@ -73,7 +78,8 @@ def find_best_candidate(left_sums: Array, count: int, node: SearchNode, require_
     if direction != 0 or lower > -np.inf or upper < np.inf:
         _apply_constraint(left_sums, count, node)
 
-    min_rows, max_rows = float(min_leaf_rows), float(node.sums[layout.row_count_index] - min_leaf_rows)
+    min_rows = float(min_leaf_rows)
+    max_rows = float(node.sums[layout.row_count_index] - min_leaf_rows)
     max_weight = total_weight / 2 if require_lighter else np.inf
     # An integer maximum is vectorized. It is valid because non-negative doubles, and NO_GAIN, sort as their bits do.
     best_bits = float_to_bits(NO_GAIN)
@@ -90,14 +96,19 @@ def find_best_candidate(left_sums: Array, count: int, node: SearchNode, require_
 @jit_inline
 def _apply_constraint(left_sums: Array, count: int, node: SearchNode) -> None:
     """Give each violating candidate NO_GAIN. For two classes, a mean is the frequency of the second."""
-    layout, (direction, lower, upper) = node.layout, node.parameters.constraint
-    sums, total = left_sums[layout.target_count - 1], float(node.sums[layout.target_count - 1])
-    weights, total_weight = left_sums[layout.weight_index], float(node.sums[layout.weight_index])
-    row_counts, gains = left_sums[layout.row_count_index], left_sums[-1]
+    layout = node.layout
+    direction, lower, upper = node.parameters.constraint
+    sums = left_sums[layout.target_count - 1]
+    total = float(node.sums[layout.target_count - 1])
+    weights = left_sums[layout.weight_index]
+    total_weight = float(node.sums[layout.weight_index])
+    row_counts = left_sums[layout.row_count_index]
+    gains = left_sums[-1]
     present_row_count = float(node.sums[layout.row_count_index] - node.parameters.missing_row_count)
     for index in range(count):
         constraint = Constraint(direction * (row_counts[index] != present_row_count), lower, upper)
-        left_mean, right_mean = sums[index] / weights[index], (total - sums[index]) / (total_weight - weights[index])
+        left_mean = sums[index] / weights[index]
+        right_mean = (total - sums[index]) / (total_weight - weights[index])
         is_allowed = is_split_allowed(constraint, left_mean, right_mean, node.parameters.margin)
         gains[index] = gains[index] if is_allowed else NO_GAIN
 
@@ -114,7 +125,8 @@ def estimate_noise_gain(node: SearchNode, sum_squared_error: float) -> float:
 
     It is calibrated so that a feature with a distinct category in every row has no penalized gain.
     """
-    weight, row_count = node.sums[node.layout.weight_index], node.sums[node.layout.row_count_index]
+    weight = node.sums[node.layout.weight_index]
+    row_count = node.sums[node.layout.row_count_index]
     if node.layout.is_regression:
         return sum_squared_error / (row_count - 1)
     impurity = LN_2 if node.parameters.is_entropy else 0.0

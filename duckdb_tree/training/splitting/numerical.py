@@ -13,7 +13,8 @@ from duckdb_tree.training.splitting.types import (
 )
 
 # The rows of `SplitScratch.running_sums` during a scan: the left sums so far, if missing values go right or left.
-MISSING_RIGHT, MISSING_LEFT = 0, 1
+MISSING_RIGHT = 0
+MISSING_LEFT = 1
 
 
 @jit_internal
@@ -24,18 +25,22 @@ def find_best_prefix(
 
     Adds all of `bins` to `prefix_sums`, so that a later call can continue the scan.
     """
-    best_gain, best_position = NO_GAIN, -1
+    best_gain = NO_GAIN
+    best_position = -1
     for block_start in range(0, len(bins), CANDIDATE_BLOCK_SIZE):
         block = bins[block_start : block_start + CANDIDATE_BLOCK_SIZE]
         for statistic in node.active_statistics:
-            bin_sums, left_sums, total = histogram[statistic], candidate_sums[statistic], prefix_sums[statistic]
+            bin_sums = histogram[statistic]
+            left_sums = candidate_sums[statistic]
+            total = prefix_sums[statistic]
             for index in range(len(block)):
                 total += bin_sums[to_uint64(block[index])]
                 left_sums[index] = total
             prefix_sums[statistic] = total
         gain, index = find_best_candidate(candidate_sums, len(block), node, require_lighter)
         if gain > best_gain:
-            best_gain, best_position = gain, block_start + index
+            best_gain = gain
+            best_position = block_start + index
     return best_gain, best_position
 
 
@@ -55,8 +60,12 @@ def scan_thresholds(
 
     If one replaces `best`, return its position, for which the caller must call `set_threshold_bins`; otherwise -1.
     """
-    (feature, histogram, bins), (split, left_sums, _), running_sums = source, best, scratch.running_sums
-    best_gain, best_position, best_side = NO_GAIN, -1, MISSING_RIGHT
+    feature, histogram, bins = source
+    split, left_sums, _ = best
+    running_sums = scratch.running_sums
+    best_gain = NO_GAIN
+    best_position = -1
+    best_side = MISSING_RIGHT
     missing_row_count = 0
     if has_missing and node.parameters.constraint.direction != 0:
         missing_row_count = _count_missing_rows(node, running_sums)
@@ -64,12 +73,16 @@ def scan_thresholds(
         node = constrain_node(node, node.parameters.constraint, missing_row_count * (side == MISSING_RIGHT))
         gain, position = find_best_prefix(histogram, bins, running_sums[side], scratch.candidate_sums, node, FALSE)
         if gain > best_gain or (gain == best_gain and position < best_position):
-            best_gain, best_position, best_side = gain, position, side
+            best_gain = gain
+            best_position = position
+            best_side = side
     if best_position < 0 or not is_better_split(split, best_gain, feature):
         return -1
     subtract_bins(running_sums[best_side], histogram, bins[best_position + 1 :], node, left_sums)
     split.gain = split.penalized_gain = best_gain
-    split.feature, split.category_count, split.saw_missing = feature, 0, has_missing
+    split.feature = feature
+    split.category_count = 0
+    split.saw_missing = has_missing
     is_left_heavier = 2 * left_sums[node.layout.weight_index] > node.sums[node.layout.weight_index]
     split.missing_goes_left = best_side == MISSING_LEFT if has_missing else is_left_heavier
     return best_position
@@ -87,7 +100,9 @@ def _count_missing_rows(node: SearchNode, running_sums: Array) -> int:
 @jit_inline
 def set_threshold_bins(split: Record, left_bin: int, right_bin: int) -> None:
     """`right_bin` is -1 if only missing values go right."""
-    split.kind, split.left_bin, split.right_bin = THRESHOLD if right_bin >= 0 else IS_MISSING, left_bin, right_bin
+    split.kind = THRESHOLD if right_bin >= 0 else IS_MISSING
+    split.left_bin = left_bin
+    split.right_bin = right_bin
 
 
 @jit_internal

@@ -48,9 +48,12 @@ FEATURE_LAYOUT_DTYPE = np.dtype(
 
 def create_feature_layout(binnings: Sequence[FeatureBinning]) -> Array:
     """Return FEATURE_LAYOUT_DTYPE (feature_count,)."""
-    records, bin_offset, presorted_count = [], 0, 0
+    records = []
+    bin_offset = 0
+    presorted_count = 0
     for binning in binnings:
-        bin_count, category_count = binning.bin_count, len(binning.categories) + binning.has_infrequent
+        bin_count = binning.bin_count
+        category_count = len(binning.categories) + binning.has_infrequent
         missing_bin = bin_count - 1 if binning.has_missing else -1
         infrequent_bin = category_count - 1 if binning.has_infrequent else -1
         presorted_index = -1 if bin_count else presorted_count
@@ -167,7 +170,8 @@ class SplitBatch(NamedTuple):
         """Return the batch without the unused capacity of `left_categories`, with offsets from `category_offset`."""
         if not len(self.left_categories):
             return self
-        best_splits, counts = self.best_splits.copy(), self.best_splits["category_count"]
+        best_splits = self.best_splits.copy()
+        counts = self.best_splits["category_count"]
         best_splits["category_offset"] = category_offset + counts.cumsum() - counts
         used_indices = concatenate_ranges(self.best_splits["category_offset"], counts)
         return SplitBatch(best_splits, self.left_sums, self.left_categories[used_indices])

@@ -40,7 +40,8 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 @translate_errors()
 def _train_model(arguments: argparse.Namespace) -> None:
-    options, target = parse_option_flags(arguments), arguments.target
+    options = parse_option_flags(arguments)
+    target = arguments.target
     _validate_arguments(arguments, options)
     with contextlib.ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory())
