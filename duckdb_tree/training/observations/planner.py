@@ -20,7 +20,8 @@ from duckdb_tree.training.observations.rules import (
 )
 from duckdb_tree.training.source_rows import SourceRows
 
-MIN_CHANGED_FRACTION = 0.05  # of the source rows; fewer copies do no measurable harm
+# Of the source rows. Merging fewer copies than this loses about as much accuracy as it gains.
+MIN_CHANGED_FRACTION = 0.1
 _SAMPLE_ROWS = 4096
 _BYTES_PER_DISTINCT_ROW = 256  # of a pass, with its temporary arrays
 _MAX_ROWS_PER_PASS = 1 << 22
@@ -162,7 +163,7 @@ class _Planner:
         discrete_count = len(sample)
         if not self._bin_mapper.class_binning:
             self._discrete_values = find_discrete_values(sample)
-            discrete_count = np.count_nonzero(np.isin(sample["target"], self._discrete_values))
+            discrete_count = int(np.count_nonzero(np.isin(sample["target"], self._discrete_values)))
         # Only whole cells show that weights are counts. Cells of discrete targets have few distinct targets.
         if self._bin_mapper.roles.weight and self._sampling_interval > 1 and 2 * discrete_count > len(sample):
             cell_sample = self._count_distinct_rows(HashRange(0, self._sampling_interval))
