@@ -117,6 +117,8 @@ def _bind_views(struct_address: int, column_views: Array) -> None:
             continue
         array_offset = load_element(np.int64, array, _OFFSET)
         text_offsets = load_element(np.int64, buffers, 1)
-        view.text_offsets_address = text_offsets + 4 * array_offset * (view.storage == ENUM)
+        view.text_offsets_address = text_offsets
+        if view.storage == ENUM:  # `row_offset` applies to the indices, and not to their dictionary
+            view.text_offsets_address += 4 * array_offset
         view.text_address = load_element(np.int64, buffers, 2)
         view.text_size = load_element(np.int32, text_offsets, array_offset + load_element(np.int64, array, _LENGTH))

@@ -50,7 +50,8 @@ def parse_values(texts: pa.Array, column: Column, arrow_type: pa.DataType) -> pa
     is_timestamp = column.type_category is TypeCategory.TIMESTAMP
     is_float = pa.types.is_float32(arrow_type)
     converted = f"try(cast_to_type({'value' if is_timestamp else original}, prototype))"
-    restored = f"try(cast_to_type({converted}{'::VARCHAR' * (is_timestamp or is_float)}, {original}))"
+    intermediate = f"{converted}::VARCHAR" if is_timestamp or is_float else converted
+    restored = f"try(cast_to_type({intermediate}, {original}))"
     is_exact = f"{restored} = {original} OR try(cast_to_type({converted}, {original})) = {original}"
     query = f"SELECT if({is_exact}, {converted}, NULL) FROM input"
     return _run_query(query, value=texts, prototype=pa.nulls(len(texts), arrow_type)).cast(arrow_type)

@@ -40,7 +40,8 @@ class ColumnBinding:
 
     def check_chunk(self, chunk: Chunk) -> None:
         if self._errors:
-            chunk.bind_column_views(views := self.incompatible_views.copy())
+            views = self.incompatible_views.copy()
+            chunk.bind_column_views(views)
             if (index := _find_view_with_value_kernel(views, len(chunk))) >= 0:
                 raise TreeError(self._errors[index].reason, self._errors[index].hint)
 

@@ -43,14 +43,15 @@ _MAX_EXACT_INTEGER = 2**53  # as a double
 
 
 class ColumnStore:
-    """One thread's partition of the rows: columns of doubles, with categories as their indices in `dictionary`.
+    """One thread's block of the rows: columns of doubles, with categories as their indices in `dictionary`.
 
     Rows with a missing target, or a missing or zero weight, are skipped.
     """
 
     def __init__(self, roles: ColumnRoles, fields: list[Field], context: ExecutionContext) -> None:
         columns = roles.columns
-        self.row_count = self.skipped_row_count = 0
+        self.row_count = 0
+        self.skipped_row_count = 0
         self.statistics = np.array([(np.inf, -np.inf, np.inf, 0, 0, 0)] * len(columns), COLUMN_STATISTICS_DTYPE)
         self.dictionary = CategoryDictionary(len(columns), context.allocate_array)
         index_by_name = {field.name: index for index, field in enumerate(fields)}
@@ -92,7 +93,9 @@ class ColumnStore:
             yield values
 
     def release_rows(self) -> None:
-        self._segment_count, self._blocks, self._free_space = 0, [], np.empty(0)
+        self._segment_count = 0
+        self._blocks = []
+        self._free_space = np.empty(0)
 
     def _append_rows(self, start: int, row_count: int) -> None:
         required_size = row_count * (len(self._fields) + 1)  # one more column as scratch
@@ -112,7 +115,8 @@ class ColumnStore:
             self._views, start, selection, self._required_count, table, out, segments, self.statistics
         )
         self._free_space = out[used_size:]
-        self._segment_count += selected_count > 0
+        if selected_count > 0:
+            self._segment_count += 1
         self.row_count += selected_count
         self.skipped_row_count += row_count - selected_count
 
@@ -144,41 +148,62 @@ def _write_segments(
     statistics: Array,
 ) -> tuple[int, int]:
     """Write a segment of each column into `out`. Return the numbers of rows selected and of doubles used."""
-    row_count = selected_count = len(selection)
+    row_count = len(selection)
+    first_required = len(views) - required_count
+    selected_count = _select_rows(views, first_required, start, table, out, selection)
+    has_skipped_rows = selected_count < row_count
+    used_size = 0
+    scratch = view_array(np.uint8, get_address(out[-row_count:]), row_count)
+    for column in range(len(views)):
+        values = out[used_size : used_size + row_count]
+        if column >= first_required:
+            _gather_values(out[column * row_count :], selection[:selected_count], values)
+        else:
+            if not has_skipped_rows:
+                packed_size = _pack_integer_view(views[column], start, values, segments[column], statistics[column])
+                if packed_size:
+                    used_size += packed_size
+                    continue
+            null_count = read_column(views[column], column, start, table, TRUE, values)
+            if views[column].storage == FLOATING:
+                statistics[column].nan_count += count_missing(values) - null_count
+            if has_skipped_rows:
+                _gather_values(values, selection[:selected_count], values)
+        used_size += pack_segment(values[:selected_count], segments[column], statistics[column], scratch)
+    return selected_count, used_size
+
+
+@jit_inline
+def _select_rows(views: Array, first_required: int, start: int, table: HashTable, out: Array, selection: Array) -> int:
+    """Write to `selection` the indices of the rows that have a target and a nonzero weight, and return their count.
+
+    Each required column is left at `out[column * row_count:]`, which is beyond the segments of the preceding columns.
+    """
+    row_count = len(selection)
     for row in range(row_count):
         selection[row] = row
-    first_required = len(views) - required_count
+    selected_count = row_count
     for column in range(first_required, len(views)):
-        values = out[column * row_count : (column + 1) * row_count]  # beyond the segments of the preceding columns
+        values = out[column * row_count : (column + 1) * row_count]
         read_column(views[column], column, start, table, TRUE, values)
-        if column > first_required:  # the weight
+        is_weight = column > first_required
+        if is_weight:
             for row in range(row_count):
                 values[row] = values[row] if values[row] else np.nan
         if count_missing(values):
             candidate_count = selected_count
             selected_count = 0
-            for index in range(candidate_count):
+            for index in range(candidate_count):  # a branchless filter, since missing values are unpredictable
                 selection[selected_count] = selection[index]
                 selected_count += not np.isnan(values[selection[index]])
-    used_size = 0
-    scratch = view_array(np.uint8, get_address(out[-row_count:]), row_count)
-    for column in range(len(views)):
-        values = out[used_size : used_size + row_count]
-        source = values if column < first_required else out[column * row_count :]
-        if column < first_required and selected_count == row_count:
-            packed_size = _pack_integer_view(views[column], start, values, segments[column], statistics[column])
-            if packed_size:
-                used_size += packed_size
-                continue
-        if column < first_required:
-            null_count = read_column(views[column], column, start, table, TRUE, values)
-            if views[column].storage == FLOATING:
-                statistics[column].nan_count += count_missing(values) - null_count
-        if selected_count < row_count or column >= first_required:
-            for index in range(selected_count):
-                values[index] = source[selection[index]]
-        used_size += pack_segment(values[:selected_count], segments[column], statistics[column], scratch)
-    return selected_count, used_size
+    return selected_count
+
+
+@jit_inline
+def _gather_values(values: Array, selection: Array, out: Array) -> None:
+    """`selection` is ascending, so `out` may be `values` itself."""
+    for index in range(len(selection)):
+        out[index] = values[selection[index]]
 
 
 @jit_internal
@@ -188,9 +213,10 @@ def _pack_integer_view(view: Record, start: int, out: Array, segment: Record, st
         return 0
     address = view.values_address + (view.row_offset + start) * view.width
     packed = view_array(np.uint8, get_address(out), len(out))
-    low, high = (
-        _pack_integers(np.int32, address, packed) if view.width == 4 else _pack_integers(np.int64, address, packed)
-    )
+    if view.width == 4:
+        low, high = _pack_integers(np.int32, address, packed)
+    else:
+        low, high = _pack_integers(np.int64, address, packed)
     if low < -_MAX_EXACT_INTEGER or high > _MAX_EXACT_INTEGER or high - low >= MISSING_BYTE:
         return 0
     min_magnitude = max(low, -high)
@@ -200,10 +226,12 @@ def _pack_integer_view(view: Record, start: int, out: Array, segment: Record, st
         for row in range(len(packed)):  # 0 wraps around to the highest distance
             distance = min(distance, np.uint8(max(packed[row], zero_byte) - min(packed[row], zero_byte) - 1))
         min_magnitude = to_int64(distance) + 1
-    statistics.min_value, statistics.max_value = min(statistics.min_value, low), max(statistics.max_value, high)
+    statistics.min_value = min(statistics.min_value, low)
+    statistics.max_value = max(statistics.max_value, high)
     if low or high:
         statistics.min_nonzero_magnitude = min(statistics.min_nonzero_magnitude, min_magnitude)
-    segment.address, segment.row_count = get_address(out), len(out)
+    segment.address = get_address(out)
+    segment.row_count = len(out)
     segment.byte_range = high - low + 1
     segment.base = low
     return (len(out) + 7) // 8
@@ -226,7 +254,7 @@ def _pack_integers(dtype: Any, address: int, out: Array) -> tuple[int, int]:
 @jit_internal
 def pack_segment(values: Array, segment: Record, statistics: Record, scratch: Array) -> int:
     """Update `statistics`, and pack `values` in place if they fit in bytes. Return the number of doubles used."""
-    # Minima and maxima are taken over integers because only those loops are vectorized.
+    # The loop has no branches, and takes minima and maxima over integers, because only then is it vectorized.
     min_bits = _INFINITY_BITS
     max_bits = ~_INFINITY_BITS
     min_magnitude = _INFINITY_BITS
@@ -249,7 +277,8 @@ def pack_segment(values: Array, segment: Record, statistics: Record, scratch: Ar
     statistics.missing_count += missing_count
     statistics.non_integer_count += len(values) - missing_count - integer_count
 
-    segment.address, segment.row_count = get_address(values), len(values)
+    segment.address = get_address(values)
+    segment.row_count = len(values)
     segment.byte_range = 0
     segment.base = min_value
     if integer_count + missing_count < len(values) or max_value - min_value >= MISSING_BYTE:

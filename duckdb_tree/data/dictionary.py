@@ -33,6 +33,9 @@ _ENTRY_DTYPE = np.dtype(
     + [("category_index", np.int64)]
 )
 _HASH_MULTIPLIER = to_int64(0x2545F4914F6CDD1D)
+# Indices into `HashTable.usage`.
+_ENTRY_COUNT = 0
+_KEY_BYTE_COUNT = 1
 
 
 class HashTable(NamedTuple):
@@ -42,7 +45,7 @@ class HashTable(NamedTuple):
     entries: Array  # _ENTRY_DTYPE (capacity,)
     key_bytes: Array  # uint8 (capacity,): the concatenated keys
     category_counts: Array  # int64 (column_count,)
-    usage: Array  # int64 (2,): the numbers of entries and of key bytes in use
+    usage: Array  # int64 (2,): indexed by _ENTRY_COUNT and _KEY_BYTE_COUNT
 
 
 class CategoryDictionary:
@@ -58,18 +61,19 @@ class CategoryDictionary:
 
     def reserve_capacity(self, column_views: Array, row_count: int) -> None:
         """Grow the table, if necessary, so that every value of the bound `column_views` can be a new category."""
-        slots, entries, key_bytes, category_counts, usage = self.hash_table
-        entry_count, byte_count = _estimate_capacity(column_views, row_count, usage)
-        if byte_count <= len(key_bytes) and entry_count <= len(entries):
-            return
-        if byte_count > len(key_bytes):
-            key_bytes = self._grow_array(key_bytes[: usage[1]], 2 * byte_count)
-        if entry_count > len(entries):
-            entries = self._grow_array(entries[: usage[0]], 1 << entry_count.bit_length())
+        table = self.hash_table
+        entry_count, byte_count = _estimate_capacity(column_views, row_count, table.usage)
+        if byte_count > len(table.key_bytes):
+            key_bytes = self._grow_array(table.key_bytes[: table.usage[_KEY_BYTE_COUNT]], 2 * byte_count)
+            table = table._replace(key_bytes=key_bytes)
+        if entry_count > len(table.entries):
+            used_entries = table.entries[: table.usage[_ENTRY_COUNT]]
+            entries = self._grow_array(used_entries, 1 << entry_count.bit_length())
             slots = self._allocate_array(4 * len(entries), np.uint32)
             slots[:] = 0
-            _fill_slots(slots, entries[: usage[0]])
-        self.hash_table = HashTable(slots, entries, key_bytes, category_counts, usage)
+            _fill_slots(slots, used_entries)
+            table = table._replace(slots=slots, entries=entries)
+        self.hash_table = table
 
     def encode_array(self, column_index: int, values: pa.Array) -> Array:
         """Insert `values` as categories of a column. Return their float64 (row_count,) indices, NaN where missing."""
@@ -87,7 +91,7 @@ class CategoryDictionary:
 
     def get_categories(self, column_index: int, field: Field) -> pa.Array:
         """Return a column's categories in the order of their indices."""
-        entries = self.hash_table.entries[: self.hash_table.usage[0]]
+        entries = self.hash_table.entries[: self.hash_table.usage[_ENTRY_COUNT]]
         offsets = self._allocate_array(self.category_counts[column_index] + 1, np.int64)
         keys = self._allocate_array(_fill_key_offsets(entries, column_index, offsets), np.uint8)
         _copy_keys(entries, column_index, self.hash_table.key_bytes, offsets, keys)
@@ -120,7 +124,7 @@ def read_column(view: Record, column_index: int, start: int, table: HashTable, i
     buffer_address = allocate_stack(KEY_BUFFER_SIZE)
     null_count = 0
     is_short = is_string or integer_width != 0
-    if is_short and table.usage[0]:
+    if is_short and table.usage[_ENTRY_COUNT]:
         _probe_short_keys(table, column_index, values_address, integer_width, first_row, out)
     elif not is_floating:
         for row in range(len(out)):
@@ -128,7 +132,8 @@ def read_column(view: Record, column_index: int, start: int, table: HashTable, i
     if validity_address:
         null_count = mask_nulls(validity_address, first_row, out)
     for row in range(len(out)):
-        if np.isnan(out[row]) if is_floating else out[row] != UNKNOWN_CATEGORY:
+        is_resolved = np.isnan(out[row]) if is_floating else out[row] != UNKNOWN_CATEGORY
+        if is_resolved:
             continue
         index = first_row + row
         length = MAX_INLINE_STRING_LENGTH + 1
@@ -170,7 +175,8 @@ def _probe_short_keys(
         entry = table.entries[to_uint64(max(table.slots[slot], first_entry) - first_entry)]
         difference = entry.key_word_0 ^ word_0 | entry.key_word_1 ^ word_1 | entry.column_index ^ column_index
         difference |= entry.key_length ^ length | (length > MAX_INLINE_STRING_LENGTH)
-        out[row] = entry.category_index | -to_int64(difference != 0)
+        mismatch_mask = -to_int64(difference != 0)  # all bits set is -1, which is UNKNOWN_CATEGORY
+        out[row] = entry.category_index | mismatch_mask
 
 
 @jit_inline
@@ -222,17 +228,20 @@ def _look_up_key(
         slot = (slot + 1) & slot_mask
     if not insert_unknown:
         return UNKNOWN_CATEGORY
-    entry = table.entries[table.usage[0]]
-    entry.hash, entry.key_word_0, entry.key_word_1, entry.key_offset = key_hash, word_0, word_1, table.usage[1]
+    entry = table.entries[table.usage[_ENTRY_COUNT]]
+    entry.hash = key_hash
+    entry.key_word_0 = word_0
+    entry.key_word_1 = word_1
+    entry.key_offset = table.usage[_KEY_BYTE_COUNT]
     entry.key_length = length
     entry.column_index = column_index
     entry.category_index = table.category_counts[column_index]
     for offset in range(length):
         table.key_bytes[entry.key_offset + offset] = load_element(np.uint8, address, offset)
     table.category_counts[column_index] += 1
-    table.usage[0] += 1
-    table.usage[1] += length
-    table.slots[slot] = table.usage[0]
+    table.usage[_ENTRY_COUNT] += 1
+    table.usage[_KEY_BYTE_COUNT] += length
+    table.slots[slot] = table.usage[_ENTRY_COUNT]
     return float(entry.category_index)
 
 
@@ -248,8 +257,8 @@ def _has_same_suffix(address: int, other_address: int, length: int) -> bool:
 
 @jit_holding_gil
 def _estimate_capacity(column_views: Array, row_count: int, usage: Array) -> tuple[int, int]:
-    entry_count = usage[0]
-    byte_count = usage[1]
+    entry_count = usage[_ENTRY_COUNT]
+    byte_count = usage[_KEY_BYTE_COUNT]
     for view in column_views:
         if view.is_categorical:
             entry_count += row_count

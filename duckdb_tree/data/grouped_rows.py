@@ -16,7 +16,9 @@ from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.intrinsics import float_to_bits, get_address, load_element, prefetch_address
 from duckdb_tree.runtime.jit import TRUE, Array, jit_holding_gil, jit_kernel
 
-_NAN_BITS, _NULL_BITS = 0x7FF8 << 48, 0x7FF8 << 48 | 1  # both are NaN, but a model records which it has seen
+# Both are NaN as doubles, but a model records which it has seen.
+_NAN_BITS = 0x7FF8 << 48
+_NULL_BITS = _NAN_BITS | 1
 _BLOCK_BYTES = 32 << 20
 _TILE_ROWS = 128  # a tile is transposed within the cache
 _PREFETCH_DISTANCE = 16  # rows
@@ -33,7 +35,7 @@ class GroupedRowStore:
         self._context = context
         self.dictionary = CategoryDictionary(len(self._columns), context.allocate_array)
         self._fields: list[Field] = []
-        self._parts: list[Array] = []  # int64 (row_count, column_count): the bits of doubles, with the group last
+        self._chunks: list[Array] = []  # int64 (row_count, column_count): the bits of doubles, with the group last
         self._free_rows = np.empty((0, len(self._columns)), np.int64)
         self._stored_size = 0
         self.has_nan = np.zeros(len(self._columns), np.bool_)  # for each column, apart from NULL
@@ -47,7 +49,8 @@ class GroupedRowStore:
         with self._lock:
             if not self._fields:
                 self._create_views(chunk.get_fields())
-            chunk.bind_column_views(views := self._views.copy())
+            views = self._views.copy()
+            chunk.bind_column_views(views)
             self.dictionary.reserve_capacity(views, len(chunk))
             if len(self._free_rows) < len(chunk):
                 # Blocks grow geometrically so that they are few, since each may hold a spill file open.
@@ -56,7 +59,7 @@ class GroupedRowStore:
                 self._free_rows = self._context.allocate_array(shape, np.int64)
             rows = self._free_rows[: len(chunk)]
             self._free_rows = self._free_rows[len(chunk) :]
-            self._parts.append(rows)
+            self._chunks.append(rows)
             self._stored_size += rows.size
             arguments = views, self.dictionary.hash_table, np.empty(_TILE_ROWS), rows, self.has_nan
             _write_rows(True, *arguments)
@@ -71,20 +74,21 @@ class GroupedRowStore:
 
     def get_values(self, column_index: int) -> list[Array]:
         """Return a numerical column as float64 views."""
-        return [rows[:, column_index].view(np.float64) for rows in self._parts]
+        return [rows[:, column_index].view(np.float64) for rows in self._chunks]
 
     def index_groups(self) -> Array:
         """Call it after the last chunk. Return the int64 (group_count,) row counts."""
         row_counts = np.zeros(self.group_count, np.int64)
-        for rows in self._parts:
+        for rows in self._chunks:
             _count_groups(rows, row_counts)
         self._offsets = np.concatenate([[0], row_counts.cumsum()])
-        self._addresses, cursors = self._context.allocate_array(self._offsets.item(-1), np.int64), self._offsets.copy()
-        for rows in self._parts:
+        self._addresses = self._context.allocate_array(self._offsets.item(-1), np.int64)
+        cursors = self._offsets.copy()
+        for rows in self._chunks:
             _scatter_addresses(rows, cursors, self._addresses)
         columns = self._columns[:-1]
         self._double_fields = [Field.from_arrow(column.name, pa.float64()) for column in columns]
-        indices = [index for index, column in enumerate(columns) if column.is_categorical and self._parts]
+        indices = [index for index, column in enumerate(columns) if column.is_categorical and self._chunks]
         self._categories = {columns[index].name: self.get_categories(index) for index in indices}
         return row_counts
 
@@ -105,8 +109,8 @@ class GroupedRowStore:
         return store
 
     def _get_addresses(self, groups: Sequence[int]) -> Array:
-        parts = [self._addresses[self._offsets[group] : self._offsets[group + 1]] for group in groups]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        addresses = [self._addresses[self._offsets[group] : self._offsets[group + 1]] for group in groups]
+        return addresses[0] if len(addresses) == 1 else np.concatenate(addresses)
 
     def _create_views(self, fields: list[Field]) -> None:
         field_by_name = {field.name: (index, field) for index, field in enumerate(fields)}
@@ -145,14 +149,14 @@ class _GroupColumnStore(ColumnStore):
         super().__init__(roles, list(fields), context)
         self._all_categories = categories
         self._columns = roles.columns
-        self._own_categories: dict[int, pa.Array] = {}
+        self._group_categories: dict[int, pa.Array] = {}
 
     def get_categories(self, column_index: int) -> pa.Array:
         """Call it after the last chunk."""
-        if column_index not in self._own_categories:
+        if column_index not in self._group_categories:
             indices = super().get_categories(column_index).to_numpy().astype(np.int64)
-            self._own_categories[column_index] = self._all_categories[self._columns[column_index].name].take(indices)
-        return self._own_categories[column_index]
+            self._group_categories[column_index] = self._all_categories[self._columns[column_index].name].take(indices)
+        return self._group_categories[column_index]
 
 
 @jit_kernel

@@ -35,8 +35,8 @@ def estimate_key_bytes(view: Record, row_count: int) -> int:
         return view.text_size + row_count * KEY_BUFFER_SIZE
     byte_count = 0
     for row in range(row_count):
-        is_valid = load_bit(view.validity_address, row) if view.validity_address else 1
-        byte_count += is_valid * load_element(np.uint32, view.values_address, 4 * row)
+        if not view.validity_address or load_bit(view.validity_address, row):
+            byte_count += to_int64(load_element(np.uint32, view.values_address, 4 * row))
     return byte_count
 
 

@@ -76,9 +76,14 @@ def format_value(column: Column, value: float) -> str:
     if sql_type == "INTERVAL":
         days, time = divmod(abs(int(value)), MICROSECONDS_PER_DAY)
         sign = "-" if value < 0 else ""
-        return " ".join([f"{sign}{days} days"] * bool(days) + [sign + _format_time(time)] * bool(time or not days))
+        day_text = f"{sign}{days} days"
+        time_text = sign + _format_time(time)
+        if days and time:
+            return f"{day_text} {time_text}"
+        return day_text if days else time_text
     days, time = divmod(int(value), MICROSECONDS_PER_DAY)
-    return f"{_format_date(days)} {_format_time(time)}{'+00' * (sql_type == 'TIMESTAMPTZ')}"
+    utc_offset = "+00" if sql_type == "TIMESTAMPTZ" else ""
+    return f"{_format_date(days)} {_format_time(time)}{utc_offset}"
 
 
 def _get_temporal_type(column: Column) -> str:

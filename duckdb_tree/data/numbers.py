@@ -10,7 +10,9 @@ from duckdb_tree.runtime.intrinsics import count_set_bits, fused_multiply_add, l
 from duckdb_tree.runtime.jit import Array, Record, jit_inline, jit_internal
 
 POWERS_OF_TEN = np.array([float(10**exponent) for exponent in range(23)])  # those that are exact as doubles
-_INFINITE_DATE, _INFINITE_TIMESTAMP = 2**31 - 1, 2**63 - 1  # DuckDB's encodings of 'infinity'
+# DuckDB's encodings of 'infinity'.
+_INFINITE_DATE = 2**31 - 1
+_INFINITE_TIMESTAMP = 2**63 - 1
 
 
 @jit_inline
@@ -38,15 +40,14 @@ def read_numbers(view: Record, start: int, out: Array) -> int:
             out[row] = np.nan
         return len(out)
     if storage == column_views.FLOATING:
-        _cast_values(np.float64, address, out) if width == 8 else _cast_values(np.float32, address, out)
-    elif storage == column_views.SIGNED and width >= 4:
-        _cast_values(np.int64, address, out) if width == 8 else _cast_values(np.int32, address, out)
+        if width == 8:
+            _cast_values(np.float64, address, out)
+        else:
+            _cast_values(np.float32, address, out)
     elif storage == column_views.SIGNED:
-        _cast_values(np.int16, address, out) if width == 2 else _cast_values(np.int8, address, out)
-    elif storage == column_views.UNSIGNED and width >= 4:
-        _cast_values(np.uint64, address, out) if width == 8 else _cast_values(np.uint32, address, out)
+        _cast_integers(np.int8, np.int16, np.int32, np.int64, width, address, out)
     elif storage == column_views.UNSIGNED:
-        _cast_values(np.uint16, address, out) if width == 2 else _cast_values(np.uint8, address, out)
+        _cast_integers(np.uint8, np.uint16, np.uint32, np.uint64, width, address, out)
     else:
         for row in range(len(out)):
             out[row] = _load_scaled_value(storage, width, view.scale, address + row * width)
@@ -62,6 +63,21 @@ def count_missing(values: Array) -> int:
 
 
 @jit_inline
+def _cast_integers(
+    dtype_8: Any, dtype_16: Any, dtype_32: Any, dtype_64: Any, width: int, address: int, out: Array
+) -> None:
+    """As `_cast_values`, with the dtype that has `width` bytes."""
+    if width == 1:
+        _cast_values(dtype_8, address, out)
+    elif width == 2:
+        _cast_values(dtype_16, address, out)
+    elif width == 4:
+        _cast_values(dtype_32, address, out)
+    else:
+        _cast_values(dtype_64, address, out)
+
+
+@jit_inline
 def _cast_values(dtype: Any, address: int, out: Array) -> None:
     for row in range(len(out)):
         out[row] = np.float64(load_element(dtype, address, row)) + 0.0  # adding zero turns -0.0 into 0.0
@@ -71,7 +87,8 @@ def _cast_values(dtype: Any, address: int, out: Array) -> None:
 def mask_nulls(validity_address: int, first_row: int, out: Array) -> int:
     """Write NaN wherever the validity bit is clear, and return the NULL count."""
     valid_count = 0
-    word_count = len(out) // 64 if first_row % 8 == 0 else 0
+    is_byte_aligned = first_row % 8 == 0
+    word_count = len(out) // 64 if is_byte_aligned else 0
     for index in range(word_count):  # the loop over one word's bits is vectorized
         word = load_element(np.int64, validity_address + first_row // 8, index)
         values = out[64 * index :]
@@ -93,7 +110,8 @@ def _load_scaled_value(storage: int, width: int, scale: int, address: int) -> fl
         return _convert_decimal(ticks, load_element(np.int64, address, 1) if width == 16 else ticks >> 63, scale)
     if storage == column_views.UHUGEINT:
         high = load_element(np.int64, address, 1)
-        return _convert_decimal(ticks, high, scale) + 2.0**128 * (high < 0)
+        signed_value = _convert_decimal(ticks, high, scale)
+        return signed_value + 2.0**128 if high < 0 else signed_value
     if storage == column_views.ZONED_TIME:
         return float(ticks >> 24)  # the low 24 bits are the UTC offset
     if storage == column_views.INTERVAL:
@@ -121,5 +139,7 @@ def _convert_decimal(low: int, high: int, scale: int) -> float:
         error = error * 2.0**32 + (digit - (value - shifted))
     for divisor in (POWERS_OF_TEN[scale // 2], POWERS_OF_TEN[scale - scale // 2]):
         quotient = value / divisor
-        value, error = quotient, (fused_multiply_add(-quotient, divisor, value) + error) / divisor
+        remainder = fused_multiply_add(-quotient, divisor, value)
+        error = (remainder + error) / divisor
+        value = quotient
     return value + error

@@ -88,8 +88,8 @@ shift_words_right = _define_operator(ir.IRBuilder.lshr)
 
 
 @intrinsic
-def combine_bit_planes(_: Any, planes: Any, plane_count: Any, word: Any, out: Any) -> Any:
-    """Write 64 uint16 numbers to `out[64 * word:]`. Their bits are in that word of `planes`, the highest first."""
+def combine_bit_planes(_: Any, bit_planes: Any, bit_plane_count: Any, word: Any, out: Any) -> Any:
+    """Write 64 uint16 numbers to `out[64 * word:]`. Their bits are in that word of `bit_planes`, the highest first."""
 
     def emit_code(context: Any, builder: Any, signature: Any, args: Any) -> None:
         numbers_type = ir.VectorType(_I16, 64)
@@ -97,14 +97,15 @@ def combine_bit_planes(_: Any, planes: Any, plane_count: Any, word: Any, out: An
         builder.store(numbers_type(None), total)
         with emit_loop(builder, args[1]) as loop:
             index = builder.add(builder.mul(loop.index, _I64(BITMAP_WORDS)), args[2])
-            bits = builder.bitcast(builder.load(_emit_pointer(context, builder, planes, args[0], _I64, index)), _MASK)
+            word_pointer = _emit_pointer(context, builder, bit_planes, args[0], _I64, index)
+            bits = builder.bitcast(builder.load(word_pointer), _MASK)
             numbers = builder.load(total)
             builder.store(builder.add(builder.add(numbers, numbers), builder.zext(bits, numbers_type)), total)
         builder.store(
             builder.load(total), _emit_pointer(context, builder, out, args[3], numbers_type, args[2]), align=2
         )
 
-    return types.void(planes, types.int64, types.int64, out), emit_code
+    return types.void(bit_planes, types.int64, types.int64, out), emit_code
 
 
 @intrinsic
@@ -122,7 +123,9 @@ def rank_64_values(_: Any, keys: Any, key_count: Any, values: Any, block: Any, o
         remaining = emit_alloca(builder, _I64)
         builder.store(first_addresses, addresses)
         builder.store(args[1], remaining)
-        with emit_loop(builder, builder.sub(_I64(64), builder.ctlz(builder.sub(args[1], _I64(1)), _I1(0)))):
+        last_key_index = builder.sub(args[1], _I64(1))
+        step_count = builder.sub(_I64(64), builder.ctlz(last_key_index, _I1(0)))  # its bit length
+        with emit_loop(builder, step_count):
             half = builder.lshr(builder.load(remaining), _I64(1))
             builder.store(builder.sub(builder.load(remaining), half), remaining)
             lower = builder.load(addresses)

@@ -175,7 +175,9 @@ class _KernelCompiler(compiler.Compiler):
         def run_with_shared_flags(state: Any) -> None:
             """numba compiles a callee again for each combination of its callers' flags, such as `nogil`."""
             flags = compiler.Flags()
-            flags.error_model, flags.nrt, flags.forceinline = "numpy", False, True  # numba's `min` etc. inherit these
+            flags.error_model = "numpy"
+            flags.nrt = False
+            flags.forceinline = True  # numba's own functions, such as `min`, inherit these flags
             with targetconfig.ConfigStack().enter(flags):
                 run_pipeline(state)
 

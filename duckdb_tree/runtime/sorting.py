@@ -66,8 +66,10 @@ def _rank_ties(values: Array, index_mask: int, first_rank: int, keys: Array) -> 
     is_sorted = True
     for index in range(len(keys)):
         row = keys[index] & index_mask
-        keys[index] = ((to_sort_key(values[row]) & index_mask) - 2**31) << 32 | row
-        is_sorted &= index == 0 or keys[index - 1] < keys[index]
+        low_bits = to_sort_key(values[row]) & index_mask
+        keys[index] = (low_bits - 2**31) << 32 | row  # the offset makes 32 unsigned bits sort as signed ones
+        if index > 0 and keys[index - 1] >= keys[index]:
+            is_sorted = False
     if not is_sorted:
         _heap_sort(keys)
     run_start = 0
@@ -82,18 +84,21 @@ def _rank_ties(values: Array, index_mask: int, first_rank: int, keys: Array) -> 
 @jit_inline
 def _heap_sort(keys: Array) -> None:
     """numba's own sorts allocate."""
-    root = len(keys) // 2
-    size = len(keys)
-    while size > 1:
-        if root:
-            root -= 1
-        else:
-            size -= 1
-            keys[0], keys[size] = keys[size], keys[0]
-        parent = to_int64(root)
-        while 2 * parent + 1 < size:
-            child = 2 * parent + 1
-            child += child + 1 < size and keys[child + 1] > keys[child]
-            if keys[parent] >= keys[child]:
-                break
-            keys[parent], keys[child], parent = keys[child], keys[parent], child
+    for root in range(len(keys) // 2 - 1, -1, -1):
+        _sift_down(keys, root, len(keys))
+    for size in range(len(keys) - 1, 0, -1):
+        keys[0], keys[size] = keys[size], keys[0]
+        _sift_down(keys, to_int64(0), size)
+
+
+@jit_inline
+def _sift_down(keys: Array, parent: int, size: int) -> None:
+    """Restore the max-heap in `keys[:size]` below the index `parent`."""
+    while 2 * parent + 1 < size:
+        child = 2 * parent + 1
+        if child + 1 < size and keys[child + 1] > keys[child]:
+            child += 1
+        if keys[parent] >= keys[child]:
+            break
+        keys[parent], keys[child] = keys[child], keys[parent]
+        parent = child
