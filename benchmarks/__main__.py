@@ -52,10 +52,8 @@ def main():
         for index, suite in enumerate(suites):
             remaining_minutes = sum(estimates[name] for name in suites[index:]) / 60
             print(f"## {suite}\n\nAbout {remaining_minutes:.0f} minutes remain at full scale.\n", flush=True)
-            start, timeout_seconds = (
-                time.monotonic(),
-                arguments.timeout_factor and arguments.timeout_factor * estimates[suite],
-            )
+            start = time.monotonic()
+            timeout_seconds = arguments.timeout_factor and arguments.timeout_factor * estimates[suite]
             if not run_suite_process(suite, timeout_seconds):
                 failed_suites.append(suite)
             print(f"{suite} took {time.monotonic() - start:.0f} s; its estimate is {estimates[suite]} s.\n", flush=True)

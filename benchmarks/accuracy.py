@@ -54,7 +54,8 @@ def predict_with_estimator(model, features, is_regression):
 
 def run_sklearn(module, name, connection, is_regression, **parameters):
     """Text is one-hot encoded, as scikit-learn's manual advises."""
-    train, test = connection.table("train").df(), connection.table("test").df()
+    train = connection.table("train").df()
+    test = connection.table("test").df()
     features = pd.get_dummies(pd.concat([train, test]).drop(columns="y")).to_numpy(np.float32, na_value=np.nan)
     model = getattr(module, name + ("Regressor" if is_regression else "Classifier"))(random_state=0, **parameters)
     model.fit(features[: len(train)], train["y"])
@@ -100,7 +101,8 @@ BOOSTERS = {name: partial(run_booster, train) for name, train in boosters.DEFAUL
 
 
 def run_constant(connection, is_regression):
-    labels, row_count = connection.table("train").df()["y"], len(connection.table("test"))
+    labels = connection.table("train").df()["y"]
+    row_count = len(connection.table("test"))
     if is_regression:
         return {}, np.full(row_count, labels.mean())
     return {}, pd.DataFrame([labels.value_counts(normalize=True).to_dict()] * row_count)
@@ -178,9 +180,12 @@ def print_results(collection, evaluations):
         scores = results.xs(metric, level=1).dropna(axis=1, how="all").map(partial(format_score, metric))
         print_table([metric, *scores.columns], scores.itertuples(), name=f"{collection}, {metric}")
 
-    metric_names, mean_rows, loss_rows = [name for name in METRIC_NAMES if name in results.index.levels[1]], [], []
+    metric_names = [name for name in METRIC_NAMES if name in results.index.levels[1]]
+    mean_rows = []
+    loss_rows = []
     for kind, learners in {"tree": TREE_LEARNERS, "forest": FOREST_LEARNERS, "boosted trees": BOOSTERS}.items():
-        ours, peers = next(iter(learners)), [name for name in list(learners)[1:] if "unsmoothed" not in name]
+        ours = next(iter(learners))
+        peers = [name for name in list(learners)[1:] if "unsmoothed" not in name]
         means, set_counts = compute_means(results, list(learners))
         for name in [*learners, "constant"]:
             cells = (format_score(metric, means[name].get(metric)) for metric in metric_names)

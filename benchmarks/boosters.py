@@ -9,7 +9,9 @@ import pyarrow.compute as pc
 from benchmarks.contenders import TableReader
 from benchmarks.harness import THREAD_COUNT
 
-ROUND_COUNT, MAX_DEPTH, LEARNING_RATE = 100, 6, 0.1
+ROUND_COUNT = 100
+MAX_DEPTH = 6
+LEARNING_RATE = 0.1
 FIXED_OPTIONS = {"trees": ROUND_COUNT, "max_depth": MAX_DEPTH, "learning_rate": LEARNING_RATE}
 
 

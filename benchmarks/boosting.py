@@ -64,10 +64,8 @@ def compare_speed(table):
     connection, task = prepare_task(table)
     measure_trainer = partial(measure_training, connection, task)
     train_duckdb_tree(connection, task)  # loads the kernels
-    result, quantized = (
-        measure_trainer(train_duckdb_tree),
-        [*map(measure_trainer, FIXED_TRAINERS["LightGBM, quantized"])],
-    )
+    result = measure_trainer(train_duckdb_tree)
+    quantized = [*map(measure_trainer, FIXED_TRAINERS["LightGBM, quantized"])]
     variant_indices = {"LightGBM": quantized.index(min(quantized))}
     results = {
         name: min(quantized)

@@ -18,7 +18,8 @@ from benchmarks.harness import (
 def measure_calls(checkout):
     """Return each measurement's seconds by its name."""
     sys.path.insert(0, str(checkout))
-    connection, seconds = open_connection(), {}
+    connection = open_connection()
+    seconds = {}
 
     def create_table(name, row_count, column_count):
         columns = ", ".join(f"hash(i, {index}) % 10000 / 10000 AS x{index}" for index in range(column_count))
@@ -41,7 +42,8 @@ def measure_calls(checkout):
     create_table("large", scale_count(41_000, 200), 4)
     connection.execute("CREATE TABLE forest AS FROM train_forest('large', 'y', min_leaf_rows := 1)")
     [(node_count,)] = connection.execute("SELECT count(*) FROM forest").fetchall()
-    name, query = f"`predict`, one row, {node_count / 1e6:.1f} million nodes", "SELECT predict('forest', one) FROM one"
+    name = f"`predict`, one row, {node_count / 1e6:.1f} million nodes"
+    query = "SELECT predict('forest', one) FROM one"
     seconds[f"{name}, first call"] = measure_min_time(lambda: connection.execute(query).fetchall(), max_runs=1)[0]
     seconds[f"{name}, later calls"] = measure_min_time(lambda: connection.execute(query).fetchall(), 1.0)[0]
 

@@ -26,9 +26,11 @@ from benchmarks.harness import (
 )
 from duckdb_tree import cluster
 
-ROW_COUNT, FILE_COUNT = 10_000_000, 8
+ROW_COUNT = 10_000_000
+FILE_COUNT = 8
 ROWS_PER_ROW_GROUP = 122_880  # DuckDB's default
-ESTIMATE_ROW_COUNT, ESTIMATE_WORKER_COUNT = 10**10, 100
+ESTIMATE_ROW_COUNT = 10**10
+ESTIMATE_WORKER_COUNT = 100
 
 
 def write_parquet_files(directory, table):
@@ -96,11 +98,14 @@ def get_loopback_bytes():
 def measure_training(client, directory, train_model, metric=ACCURACY, source="train"):
     """Return the Result, and the bytes sent over loopback."""
     train_model(client, f"{directory}/warmup")
-    initial_bytes, start = get_loopback_bytes(), time.perf_counter()
+    initial_bytes = get_loopback_bytes()
+    start = time.perf_counter()
     predict_frame = train_model(client, f"{directory}/{source}")
-    seconds, sent_bytes = time.perf_counter() - start, get_loopback_bytes() - initial_bytes
+    seconds = time.perf_counter() - start
+    sent_bytes = get_loopback_bytes() - initial_bytes
     frame = open_connection().read_parquet(f"{directory}/test/*.parquet").df()
-    predictions, target = predict_frame(frame), frame["y"].to_numpy()
+    predictions = predict_frame(frame)
+    target = frame["y"].to_numpy()
     if metric == ACCURACY:
         return Result(seconds, 100 * np.mean((predictions > 0.5) == target)), sent_bytes
     return Result(seconds, compute_loss(predictions, target, is_regression=False)), sent_bytes

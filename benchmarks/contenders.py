@@ -36,11 +36,14 @@ class TableReader:
     """Reads tables through Arrow. Text columns are ordinal-encoded with the categories of the first table read."""
 
     def __init__(self, connection, config):
-        self._connection, self._config, self._categories_by_column = connection, config, {}
+        self._connection = connection
+        self._config = config
+        self._categories_by_column = {}
 
     def read_arrow(self, name):
         table = self._connection.sql(f"FROM {name}").to_arrow_table()
-        features, target = table.drop_columns("y"), table["y"]
+        features = table.drop_columns("y")
+        target = table["y"]
         for index, field in enumerate(features.schema):
             if pa.types.is_string(field.type):
                 features = features.set_column(index, field.name, self._encode_categories(index, features[index]))

@@ -9,7 +9,9 @@ import pyarrow.compute as pc
 from benchmarks import forests, peer_models, tables
 from benchmarks.harness import Result, compare_results, measure_min_time, open_connection, print_table
 
-ROW_COUNT, TRAINING_ROW_COUNT, FEATURE_COUNT = 1_000_000, 50_000, 20
+ROW_COUNT = 1_000_000
+TRAINING_ROW_COUNT = 50_000
+FEATURE_COUNT = 20
 TEXT_CARDINALITIES = 3, 8, 20, 50, 200
 BOOSTING_CALL = "train_boosted_trees('known', 'y', trees := 200, max_depth := 6)"
 FOREST_CALL = f"""train_forest('known', 'y', trees := 100, max_depth := 10, min_leaf_rows := 20,
@@ -38,7 +40,8 @@ def read_matrix(connection, categories_by_name):
     for name, categories in categories_by_name.items():
         codes = pc.index_in(table[name], pa.array(categories, pa.string()))
         table = table.set_column(table.column_names.index(name), name, codes)
-    matrix, start = np.empty(table.shape, np.float32), 0
+    matrix = np.empty(table.shape, np.float32)
+    start = 0
     for batch in table.to_batches(2048):  # whose transposition fits the cache
         matrix[start : start + len(batch)] = batch.to_tensor(null_to_nan=True).to_numpy()
         start += len(batch)
@@ -76,7 +79,8 @@ def compare_prediction(description, table, training_call):
 
 
 def main():
-    double_table, text_table = tables.store_double_table(ROW_COUNT), generate_text_table(ROW_COUNT)
+    double_table = tables.store_double_table(ROW_COUNT)
+    text_table = generate_text_table(ROW_COUNT)
     cases = [
         ("200 boosted trees", double_table, BOOSTING_CALL),
         ("200 boosted trees", text_table, BOOSTING_CALL),

@@ -75,7 +75,8 @@ def compare_cross_validation(table):
 
 def measure_reports(table):
     """Return a row for each function, with two cells for each model."""
-    connection, rows = open_connection(table), {function: [f"`{function}`"] for function in REPORT_QUERIES}
+    connection = open_connection(table)
+    rows = {function: [f"`{function}`"] for function in REPORT_QUERIES}
 
     def run_query(query, source):
         connection.sql(query.format(source)).to_arrow_table()

@@ -27,7 +27,8 @@ PEERS = "XGBoost", "shap"
 
 def create_rows(training_row_count, row_count):
     """Create `train` and `test`. Their values are exact in float32, so that every library routes rows alike."""
-    table, connection = tables.generate_double_table(training_row_count, len(FEATURE_NAMES)), open_connection()
+    table = tables.generate_double_table(training_row_count, len(FEATURE_NAMES))
+    connection = open_connection()
     for name, query in (("train", table.train_sql), ("test", f"{table.test_sql} LIMIT {row_count}")):
         connection.execute(f"CREATE TABLE {name} AS SELECT COLUMNS('^x')::FLOAT::DOUBLE, y FROM ({query})")
     return connection
@@ -97,7 +98,8 @@ def convert_to_xgboost(trees):
     template = xgboost.train({}, xgboost.DMatrix(np.zeros((1, len(FEATURE_NAMES))), [0]), len(trees))
     document = json.loads(template.save_raw("json"))
     for target, tree in zip(document["learner"]["gradient_booster"]["model"]["trees"], trees, strict=True):
-        rounded, zeros = tree["threshold"].astype(np.float32), np.zeros(len(tree["value"]), int)
+        rounded = tree["threshold"].astype(np.float32)
+        zeros = np.zeros(len(tree["value"]), int)
         strict_bounds = np.where(rounded > tree["threshold"], rounded, np.nextafter(rounded, np.inf))
         arrays = {
             "left_children": tree["children_left"],
@@ -118,7 +120,8 @@ def compare_explanations(case, connection, peers):
     maps = explain_with_duckdb_tree(connection)
     values = np.stack([pc.map_lookup(maps, pa.scalar(name), "first").fill_null(0) for name in FEATURE_NAMES], 1)
     result = Result(measure_min_time(partial(explain_with_duckdb_tree, connection))[0])
-    results, max_difference = dict.fromkeys(PEERS), 0
+    results = dict.fromkeys(PEERS)
+    max_difference = 0
     for name, explain_rows in peers.items():
         seconds, peer_values = measure_min_time(explain_rows)
         results[name], max_difference = Result(seconds), max(max_difference, np.abs(values - peer_values).max())

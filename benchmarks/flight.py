@@ -151,7 +151,8 @@ def compare_exchange_latencies(row_count, round_trip_count):
         fetch_table(client, f"CREATE TABLE train AS {table.train_sql}")
         fetch_table(client, "CREATE TABLE stores AS SELECT *, (rowid % 100)::INTEGER AS store FROM train")
         rows = fetch_table(client, f"SELECT * EXCLUDE (y) FROM stores LIMIT {round_trip_count}").to_batches(1)
-        echo_latency, table_rows = measure_latency(echo_uri, rows), []
+        echo_latency = measure_latency(echo_uri, rows)
+        table_rows = []
         for title, training_call in LATENCY_MODELS.items():
             fetch_table(client, f"CREATE OR REPLACE TABLE model AS FROM {training_call}")
             [node_count] = fetch_table(client, "SELECT count(*) FROM model")[0].to_pylist()
@@ -167,7 +168,8 @@ def run_load_test(uri, server_process, row_count, client_count, seconds):
         sample = fetch_table(client, f"FROM train LIMIT {row_count}")
 
     def run_session(client_index):
-        source, model = f"rows_{client_index}", f"model_{client_index}"
+        source = f"rows_{client_index}"
+        model = f"model_{client_index}"
         with connect_adbc(uri) as connection, connection.cursor() as cursor, flight.connect(uri) as client:
             cursor.adbc_ingest(source, sample, mode="replace")
             query = f"CREATE OR REPLACE TABLE {model} AS FROM train_tree('{source}', 'y', max_depth := ?)"
@@ -190,7 +192,8 @@ def run_load_test(uri, server_process, row_count, client_count, seconds):
         return statuses
 
     with ThreadPoolExecutor(client_count) as executor:
-        futures, peak_megabytes = [executor.submit(repeat_sessions, index) for index in range(client_count)], []
+        futures = [executor.submit(repeat_sessions, index) for index in range(client_count)]
+        peak_megabytes = []
         for _ in range(4):
             resident_sizes = []
             for _ in range(50):

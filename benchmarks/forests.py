@@ -7,7 +7,8 @@ from benchmarks.contenders import TrainingConfig
 from benchmarks.harness import THREAD_COUNT
 from benchmarks.training import TrainingCase, compare_training
 
-FEATURE_COUNT, FEATURES_PER_SPLIT = 20, 5
+FEATURE_COUNT = 20
+FEATURES_PER_SPLIT = 5
 FEATURE_FRACTION = FEATURES_PER_SPLIT / FEATURE_COUNT
 ROW_FRACTION = 0.632  # the distinct rows in a bootstrap sample, for libraries that sample without replacement
 
@@ -43,10 +44,8 @@ def main():
         "YDF": [train_ydf_forest],
         "scikit-learn": [train_sklearn_forest],
     }
-    small_table, large_table = (
-        tables.generate_double_table(100_000, FEATURE_COUNT),
-        tables.store_double_table(2_000_000),
-    )
+    small_table = tables.generate_double_table(100_000, FEATURE_COUNT)
+    large_table = tables.store_double_table(2_000_000)
     cases = [
         TrainingCase(small_table, TrainingConfig(tree_count=100), remark="100 trees"),
         TrainingCase(large_table, TrainingConfig(tree_count=10), {"scikit-learn": None}, remark="10 trees"),

@@ -19,7 +19,8 @@ from benchmarks.harness import (
 )
 from benchmarks.tables import generate_double_table, generate_integer_table, generate_regression_table
 
-ROW_COUNT, GROUP_COUNT = 1_000_000, scale_count(1_000, 10)
+ROW_COUNT = 1_000_000
+GROUP_COUNT = scale_count(1_000, 10)
 LOOP_FRACTION = 0.1  # of the groups, on which a loop is timed
 
 
@@ -45,7 +46,8 @@ def measure_table(table, is_regression):
         return measure_min_time(lambda: connection.execute(query).fetchall(), max_runs=max_runs)[0]
 
     columns = connection.execute("SELECT * EXCLUDE (g) FROM grouped ORDER BY g").fetchnumpy()
-    targets, features = columns.pop("y"), np.column_stack(list(columns.values())).astype(np.float64)
+    targets = columns.pop("y")
+    features = np.column_stack(list(columns.values())).astype(np.float64)
     groups = list(zip(np.array_split(features, GROUP_COUNT), np.array_split(targets, GROUP_COUNT), strict=True))
     sklearn_tree = DecisionTreeRegressor if is_regression else DecisionTreeClassifier
     settings = {"objective": "l2" if is_regression else "binary", "learning_rate": 1, "num_threads": 1, "verbose": -1}

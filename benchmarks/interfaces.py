@@ -100,7 +100,8 @@ def iter_rows():
             open_connection().sql(table.train_sql).to_parquet(f"{directory}/rows.parquet")
             columns = [measure_interface(directory) for measure_interface in INTERFACES.values()]
         for step, *durations in zip(("train", "predict"), *columns, strict=True):
-            case, (cli_seconds, lightgbm_seconds) = f"{step}, {table.title}", durations[-2:]
+            case = f"{step}, {table.title}"
+            cli_seconds, lightgbm_seconds = durations[-2:]
             record_comparison(f"command line: {case}", "time", cli_seconds, {"LightGBM": lightgbm_seconds})
             yield case, *map(format_duration, durations), f"**{format_ratio(lightgbm_seconds / cli_seconds)}**"
     with tempfile.TemporaryDirectory() as directory:

@@ -70,9 +70,12 @@ def measure_weka_time(connection):
 
 def _write_arff(connection, path):
     """Categories are ordinal-encoded, so that they need no quoting."""
-    source, header, columns = connection.table("train"), ["@relation train"], []
+    source = connection.table("train")
+    header = ["@relation train"]
+    columns = []
     for name, sql_type in zip(source.columns, source.types, strict=True):
-        arff_type, column = "numeric", f'"{name}"'
+        arff_type = "numeric"
+        column = f'"{name}"'
         if sql_type == "VARCHAR" or name == "y":
             [(category_count,)] = source.aggregate(f"count(DISTINCT {column})").fetchall()
             arff_type = "{" + ",".join(str(index + 1) for index in range(category_count)) + "}"
@@ -95,7 +98,8 @@ def measure_scaling(row_count):
     table = tables.generate_double_table(row_count, 20)
     with open_connection(table) as connection:
         seconds = measure_warm_time(lambda: train_nbtree(connection))
-        rate, node_count = seconds / len(connection.table("train")) * 1e6, len(connection.table("model"))
+        rate = seconds / len(connection.table("train")) * 1e6
+        node_count = len(connection.table("model"))
     return table.title, format_duration(seconds), f"{rate:.2f}", f"{node_count:,}"
 
 

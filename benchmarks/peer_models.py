@@ -38,11 +38,14 @@ class Ensemble:
     @classmethod
     def from_model(cls, model, categories_by_name):
         """A category's code is its index in `categories_by_name`, where None stands for missing values."""
-        trees, nodes = [], model.nodes
+        trees = []
+        nodes = model.nodes
         values = nodes.value.copy() if model.boosting else nodes.outputs[:, 1] / model.tree_count
         values[nodes.tree_index == 0] += model.boosting.baseline[0] if model.boosting else 0
         for root, tree in zip(nodes.roots, nodes.split_trees(), strict=True):
-            is_leaf, missing_goes_left, is_left_code = tree.split_kind == LEAF, tree.takes_missing[tree.first_child], {}
+            is_leaf = tree.split_kind == LEAF
+            missing_goes_left = tree.takes_missing[tree.first_child]
+            is_left_code = {}
             for node in (~is_leaf).nonzero()[0].tolist():
                 if categories := categories_by_name.get(model.features[tree.feature[node]].name):
                     child = tree.first_child[node]
@@ -56,7 +59,8 @@ class Ensemble:
 
 
 def format_xgboost_tree(tree, tree_id, feature_count):
-    node_count, right_codes = len(tree.value), [(~mask).nonzero()[0].tolist() for mask in tree.is_left_code.values()]
+    node_count = len(tree.value)
+    right_codes = [(~mask).nonzero()[0].tolist() for mask in tree.is_left_code.values()]
     sizes = list(map(len, right_codes))
     return {
         "id": tree_id,
@@ -79,7 +83,8 @@ def format_xgboost_tree(tree, tree_id, feature_count):
 def load_xgboost(ensemble):
     import xgboost
 
-    feature_count, tree_count = len(ensemble.is_categorical), len(ensemble.trees)
+    feature_count = len(ensemble.is_categorical)
+    tree_count = len(ensemble.trees)
     model = {
         "gbtree_model_param": {"num_trees": str(tree_count), "num_parallel_tree": "1"},
         "tree_info": [0] * tree_count,
@@ -97,7 +102,8 @@ def load_xgboost(ensemble):
 
 
 def format_lightgbm_tree(tree, tree_id):
-    splits, is_leaf = (~tree.is_leaf).nonzero()[0], tree.is_leaf
+    splits = (~tree.is_leaf).nonzero()[0]
+    is_leaf = tree.is_leaf
     references = np.where(is_leaf, -is_leaf.cumsum(), (~is_leaf).cumsum() - 1)
     is_categorical = np.isin(splits, list(tree.is_left_code))
     masks = (np.append(mask, np.zeros(-len(mask) % 32, bool)) for mask in tree.is_left_code.values())
@@ -141,14 +147,19 @@ def load_onnx_runtime(ensemble):
     from onnx import TensorProto, helper, numpy_helper
 
     less_or_equal, member = 0, 6  # the operator's node modes
-    roots, splits, leaf_values, members = [], [], [], []
+    roots = []
+    splits = []
+    leaf_values = []
+    members = []
     for tree in ensemble.trees:
-        leaf_ids, split_ids = len(leaf_values) + tree.is_leaf.cumsum(), len(splits) + (~tree.is_leaf).cumsum()
+        leaf_ids = len(leaf_values) + tree.is_leaf.cumsum()
+        split_ids = len(splits) + (~tree.is_leaf).cumsum()
         branches = np.stack([np.where(tree.is_leaf, leaf_ids, split_ids) - 1, tree.is_leaf], axis=1).tolist()
         roots.append(len(splits))
         leaf_values += tree.value[tree.is_leaf].tolist()
         for node in (~tree.is_leaf).nonzero()[0].tolist():
-            mode, (true_branch, false_branch) = less_or_equal, branches[tree.left[node] : tree.left[node] + 2]
+            mode = less_or_equal
+            true_branch, false_branch = branches[tree.left[node] : tree.left[node] + 2]
             if (mask := tree.is_left_code.get(node)) is not None:
                 if mask.mean() > 0.5:  # a shorter list is faster
                     mask, true_branch, false_branch = ~mask, false_branch, true_branch

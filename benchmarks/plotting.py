@@ -4,7 +4,8 @@ from matplotlib import pyplot, ticker
 
 from benchmarks.harness import format_ratio
 
-BLUE, ORANGE = "#0072b2", "#d55e00"
+BLUE = "#0072b2"
+ORANGE = "#d55e00"
 
 pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "axes.spines.top": False, "axes.spines.right": False}
 

@@ -13,7 +13,8 @@ def measure_overhead(table, options):
         query = f"CREATE OR REPLACE TABLE result AS FROM {function}('train', 'y'{options}{extra_options})"
         return measure_warm_time(lambda: connection.execute(query), 1)
 
-    unpruned_seconds, pruned_seconds = measure_call("train_tree", ", prune := 'none'"), measure_call("train_tree")
+    unpruned_seconds = measure_call("train_tree", ", prune := 'none'")
+    pruned_seconds = measure_call("train_tree")
     ratios = pruned_seconds / unpruned_seconds, measure_call("tree_cross_validate") / pruned_seconds
     return table.title, 10 if options else "any", format_duration(unpruned_seconds), *map(format_ratio, ratios)
 

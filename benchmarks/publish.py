@@ -36,7 +36,8 @@ def iter_comparisons(results):
     for record in results.values():
         for comparison in record["comparisons"]:
             group, _, case = comparison["job"].partition(": ")
-            metric, peers = comparison["metric"], comparison["peers"]
+            metric = comparison["metric"]
+            peers = comparison["peers"]
             peer = (max if metric in MAXIMIZED_METRICS else min)(peers, key=peers.get)
             yield group, case, metric, comparison["ours"], peer, peers[peer]
 
@@ -56,7 +57,8 @@ def format_table(header, rows):
 def format_summary(results):
     rows = []
     for group, speedups in group_speedups(results).items():
-        ratios, peers = [speedup.ratio for speedup in speedups], dict.fromkeys(speedup.peer for speedup in speedups)
+        ratios = [speedup.ratio for speedup in speedups]
+        peers = dict.fromkeys(speedup.peer for speedup in speedups)
         cells = (format_ratio(aggregate(ratios)) for aggregate in (min, median, max))
         rows.append([group, str(len(speedups)), "; ".join(peers), *cells])
     return format_table(["jobs", "count", "fastest peers", "lowest ratio", "median", "highest"], rows)

@@ -18,7 +18,8 @@ QUERY_BY_FUNCTION = {
 
 
 def measure_functions(table):
-    connection, options = open_connection(table), f"prune := 'none', max_leaves := {MAX_LEAVES}"
+    connection = open_connection(table)
+    options = f"prune := 'none', max_leaves := {MAX_LEAVES}"
     connection.execute(f"CREATE TABLE model AS FROM train_tree('train', 'y', {options})")
 
     def measure_query(query):

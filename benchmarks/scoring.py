@@ -40,7 +40,8 @@ def measure_prediction(connection, max_depth, train_model, thread_count=THREAD_C
 
 def compare_predict(case, connection, udf_connection, max_depth):
     measure_trainer = partial(measure_prediction, connection, max_depth)
-    result, sklearn_result = measure_trainer(train_duckdb_tree), measure_trainer(train_sklearn_exact)
+    result = measure_trainer(train_duckdb_tree)
+    sklearn_result = measure_trainer(train_sklearn_exact)
     cells = compare_results(f"prediction, one tree: {case}", result, {"scikit-learn": sklearn_result})
     single_thread_seconds = measure_trainer(train_duckdb_tree, thread_count=1).seconds
     copy_tables(connection, udf_connection, ["train"])
@@ -58,7 +59,8 @@ def compare_exported_sql(case, connection, max_depth):
 
 def main():
     udf_connection = open_udf_connection()
-    doubles, mixed = tables.store_double_table(2_000_000), tables.generate_mixed_table(1_000_000)
+    doubles = tables.store_double_table(2_000_000)
+    mixed = tables.generate_mixed_table(1_000_000)
     connections = {table: open_connection(table) for table in (doubles, mixed)}
     rows = (
         compare_predict(f"depth {depth}, {table.title}", connections[table], udf_connection, depth)

@@ -12,7 +12,8 @@ BASELINES = {library: BINNED_BASELINES[library] for library in ("LightGBM", "XGB
 
 
 def iter_cases():
-    doubles, signal = tables.format_normal_features(10), f"x0 + x1 * x2 + 0.5 * {NOISE_SQL}"
+    doubles = tables.format_normal_features(10)
+    signal = f"x0 + x1 * x2 + 0.5 * {NOISE_SQL}"
     yield TrainingCase(generate_double_table(10_000, 2000))
     yield TrainingCase(tables.generate_many_class_table(500_000))
 

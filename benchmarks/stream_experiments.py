@@ -18,7 +18,8 @@ BOUNDS = "hoeffding", "observed", "gaussian", "mcdiarmid"
 
 def generate_concept(seed):
     """Label all 2¹⁵ binary rows by a random tree, whose nodes from depth 3 on are leaves with probability 0.15."""
-    rng, labels = np.random.default_rng(seed), np.empty(2**FEATURE_COUNT, np.int8)
+    rng = np.random.default_rng(seed)
+    labels = np.empty(2**FEATURE_COUNT, np.int8)
 
     def label_subtree(rows, unused_features):
         if not unused_features or (FEATURE_COUNT - len(unused_features) >= 3 and rng.random() < 0.15):
@@ -93,7 +94,9 @@ def iter_bound_rows(connection, row_count, seeds=range(6)):
 
 
 def main():
-    connection, concept, learners = harness.open_connection(), generate_concept(0), ["Gaussian bound", "defaults"]
+    connection = harness.open_connection()
+    concept = generate_concept(0)
+    learners = ["Gaussian bound", "defaults"]
     create_stream_view(connection, "test", concept, -TEST_ROW_COUNT, 0)
     row_count = scale_count(1_000_000, MIN_ROW_COUNT)
     header = [f"noise in {row_count:,} rows, %", *learners]

@@ -43,7 +43,8 @@ def _generate_near_tie(rng, row_count):
 
 def _generate_anticorrelated_near_tie(rng, row_count):
     """The two features err on disjoint rows, which maximizes the variance of their difference."""
-    y, uniform = rng.integers(0, 2, row_count), rng.random(row_count)
+    y = rng.integers(0, 2, row_count)
+    uniform = rng.random(row_count)
     return y, [y ^ (uniform < 0.25), y ^ (uniform > 0.745)]
 
 
@@ -80,7 +81,8 @@ SCENARIOS = {
 
 
 def measure_split_rates(connection, scenario, *, alpha, trial_count, row_count, tie=0):
-    rng, splits = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    splits = []
     for _ in range(trial_count):
         y, features = SCENARIOS[scenario](rng, row_count)
         connection.register("stream", pa.table({"y": y} | {f"x{j}": values for j, values in enumerate(features)}))
@@ -92,7 +94,8 @@ def measure_split_rates(connection, scenario, *, alpha, trial_count, row_count, 
 
 
 def main():
-    trial_count, row_count = scale_count(200), 50_000
+    trial_count = scale_count(200)
+    row_count = 50_000
     measure_rates = partial(measure_split_rates, open_connection(), trial_count=trial_count, row_count=row_count)
 
     def measure_scenario(scenario):

@@ -38,10 +38,13 @@ def convert_to_river_rows(batch):
 
 def train_river(connection):
     """Return the seconds spent in learning, which exclude reading."""
-    model, seconds = HoeffdingTreeClassifier(), 0.0
+    model = HoeffdingTreeClassifier()
+    seconds = 0.0
     for batch in connection.sql("FROM train").to_arrow_reader(BATCH_SIZE):
         rows, labels = convert_to_river_rows(batch)
-        rows, learn_one, start = list(rows), model.learn_one, time.perf_counter()
+        rows = list(rows)
+        learn_one = model.learn_one
+        start = time.perf_counter()
         for row, label in zip(rows, labels, strict=True):
             learn_one(row, label)
         seconds += time.perf_counter() - start
@@ -69,7 +72,8 @@ def count_correct_duckdb_tree(connection, batches):
 
 
 def count_correct_river(batches):
-    model, correct_count = HoeffdingTreeClassifier(), 0
+    model = HoeffdingTreeClassifier()
+    correct_count = 0
     for batch_index, batch in enumerate(batches):
         labeled_rows = list(zip(*convert_to_river_rows(batch), strict=True))
         correct_count += sum(model.predict_one(row) == label for row, label in labeled_rows) if batch_index else 0

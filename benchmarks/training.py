@@ -55,9 +55,12 @@ def compute_score(connection, config, predict_table):
     targets = connection.sql("SELECT y FROM test").to_arrow_table()[0].to_numpy()
     if config.is_regression:
         return np.sqrt(np.mean((predictions - targets) ** 2))
-    predictions, targets, positive_class = predictions.astype(str), targets.astype(str), str(config.positive_class)
+    predictions = predictions.astype(str)
+    targets = targets.astype(str)
+    positive_class = str(config.positive_class)
     if config.is_one_vs_rest:
-        predictions, targets = predictions == positive_class, targets == positive_class
+        predictions = predictions == positive_class
+        targets = targets == positive_class
     return 100 * np.mean(predictions == targets)
 
 

@@ -15,19 +15,24 @@ ROWS_QUERY = """SELECT i, CASE WHEN i % 7 > 0 THEN (hash(i) % 21)::DOUBLE / 2 EN
 
 def create_boosted_model(connection, link, tree_count=6, depth=3, value_scale=1.0):
     """Create the node table `m` and the rows `t`. Return the baselines and the nodes, by (tree_id, node_id)."""
-    generator, classes, nodes = random.Random(0), CLASSES_BY_LINK[link], {}
+    generator = random.Random(0)
+    classes = CLASSES_BY_LINK[link]
+    nodes = {}
     baselines = [0.25, -0.5, 0.125] if link == "softmax" else [0.25]
     for tree_id in range(tree_count):
         for node_id in range(2 ** (depth + 1) - 1):
-            level, value = (node_id + 1).bit_length() - 1, value_scale * generator.uniform(-1, 1)
+            level = (node_id + 1).bit_length() - 1
+            value = value_scale * generator.uniform(-1, 1)
             prediction = classes[tree_id % 3] if link == "softmax" else classes[1] if classes else value
             node = {"tree_id": tree_id, "node_id": node_id, "depth": level, "is_leaf": level == depth, "value": value}
             nodes[tree_id, node_id] = node | {"prediction": str(prediction), "weight": 0.5**level, "impurity": 0.0}
         for parent_id in range(2**depth - 1):
             if generator.random() < 0.5:
-                split, operators = {"feature": "x", "threshold": generator.randrange(20) / 2}, ("<=", ">")
+                split = {"feature": "x", "threshold": generator.randrange(20) / 2}
+                operators = "<=", ">"
             else:
-                split, operators = {"feature": "c", "categories": generator.sample("abc", 2)}, ("in", "not in")
+                split = {"feature": "c", "categories": generator.sample("abc", 2)}
+                operators = "in", "not in"
             missing_side = generator.randrange(2)
             for side, operator in enumerate(operators):
                 branch = {"parent_id": parent_id, "operator": operator, "takes_missing": side == missing_side}

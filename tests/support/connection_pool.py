@@ -22,7 +22,9 @@ class ConnectionPool:
     """Holds one connection, and replaces it if a test leaves a setting, a variable or a temporary relation in it."""
 
     def __init__(self, open_connection):
-        self._open_connection, self._connection, self._initial_state = open_connection, None, None
+        self._open_connection = open_connection
+        self._connection = None
+        self._initial_state = None
 
     @contextlib.contextmanager
     def borrow_connection(self):

@@ -8,7 +8,8 @@ from tests.support.tables import VALUES_BY_TYPE
 
 def create_probe_table(connection, sql_types):
     """Create `probes`, with many combinations of each type's values, NULL, and values unseen in training."""
-    columns, value_lists = [], []
+    columns = []
+    value_lists = []
     for index, sql_type in enumerate(sql_types):
         value_lists.append([*map(str, VALUES_BY_TYPE[sql_type]), None, *["unseen"] * (sql_type == "VARCHAR")])
         value_index = f"(1 + hash(i * 9 + {index}) % {len(value_lists[-1])})::INT"

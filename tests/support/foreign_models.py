@@ -55,7 +55,8 @@ def create_target(signal, objective):
 
 
 def train_xgboost(frame, signal, objective="binary:logistic", round_count=3, **parameters):
-    target, types = create_target(signal, objective), ["c" if name in ("color", "size") else "q" for name in frame]
+    target = create_target(signal, objective)
+    types = ["c" if name in ("color", "size") else "q" for name in frame]
     bounds = {"label_lower_bound": target, "label_upper_bound": target} if objective == "survival:aft" else {}
     dataset = xgboost.DMatrix(frame, target, feature_types=types, enable_categorical=True, **bounds)
     parameters = {"objective": objective, "nthread": 1} | XGBOOST_OBJECTIVES.get(objective, {}) | parameters
@@ -90,7 +91,8 @@ def find_file_thresholds(path):
 
 def create_boundary_rows(frame, path, dtype):
     """Return the training rows, and copies with values at and around each threshold, missing and unseen."""
-    generator, rows = np.random.default_rng(0), pd.concat([frame] * 4, ignore_index=True)
+    generator = np.random.default_rng(0)
+    rows = pd.concat([frame] * 4, ignore_index=True)
     for name, thresholds in find_file_thresholds(path).items():
         thresholds = thresholds[abs(thresholds) < 1e38]
         floats = np.float32(thresholds)

@@ -108,7 +108,8 @@ def sum_held_out_errors(rows, encodings, class_scales):
     error_weight = 0
     for resample in range(len(rows[0].training_counts)):
         training_rows = [row for row in rows for _ in range(row.training_counts[resample])]
-        priors, tables = sum_class_weights(training_rows), [defaultdict(Counter) for _ in encodings]
+        priors = sum_class_weights(training_rows)
+        tables = [defaultdict(Counter) for _ in encodings]
         for entry_by_row, table in zip(encodings, tables, strict=True):
             for row in training_rows:
                 if id(row) in entry_by_row:
@@ -117,7 +118,8 @@ def sum_held_out_errors(rows, encodings, class_scales):
             scores = {label: compute_fixed_point_log(priors[label]) for label in sorted(priors)}
             for entry_by_row, table in zip(encodings, tables, strict=True):
                 for label in scores if entry_by_row.get(id(row)) in table else ():
-                    weight, total = table[entry_by_row[id(row)]][label], sum(entry[label] for entry in table.values())
+                    weight = table[entry_by_row[id(row)]][label]
+                    total = sum(entry[label] for entry in table.values())
                     scores[label] += compute_fixed_point_log(weight * class_scales[label] + SMOOTHING)
                     scores[label] -= compute_fixed_point_log(total * class_scales[label] + SMOOTHING * len(table))
             error_weight += row.weight * (max(scores, key=scores.get, default=None) != row.label)

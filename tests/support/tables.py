@@ -62,7 +62,8 @@ class RandomTable:
 
     def create_table(self, connection, name="t"):
         generator = random.Random(self.seed)
-        columns, lists = [], []
+        columns = []
+        lists = []
         for index, sql_type in enumerate(self.types):
             candidates = generator.sample(VALUES_BY_TYPE[sql_type], generator.randint(1, len(VALUES_BY_TYPE[sql_type])))
             lists.append(

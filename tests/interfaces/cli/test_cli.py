@@ -77,7 +77,8 @@ def run_command(tmp_path, monkeypatch, capsys):
     Path("data.csv").write_text(CSV_TEXT)
 
     def run_and_capture(*arguments, expect_error=False):
-        exit_code, (stdout, stderr) = main(arguments), capsys.readouterr()
+        exit_code = main(arguments)
+        stdout, stderr = capsys.readouterr()
         assert exit_code == expect_error, stderr
         assert (len(stderr.splitlines()), stdout) == (1, "") if expect_error else stderr == ""
         return stderr or stdout
@@ -271,7 +272,8 @@ def test_predict_keeps_the_row_order_of_a_glob(run_command):
 
 
 def test_output_is_utf8_in_any_locale(run_command):
-    command, environment = [sys.executable, "-m", "duckdb_tree", *TRAIN], os.environ | {"PYTHONIOENCODING": "ascii"}
+    command = [sys.executable, "-m", "duckdb_tree", *TRAIN]
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
     assert subprocess.check_output(command, env=environment).decode() == run_command(*TRAIN)
 
 

@@ -185,7 +185,8 @@ def test_worker_with_another_version_is_refused(client, parquet_glob, request, v
 
 
 def test_killed_worker_does_not_change_model(connection, client, parquet_glob, monkeypatch):
-    find_splits, pids_to_kill = RemoteSplitter.find_splits, [max(client.run(os.getpid).values())]
+    find_splits = RemoteSplitter.find_splits
+    pids_to_kill = [max(client.run(os.getpid).values())]
 
     def kill_worker_and_find_splits(self, batch, splits):
         if batch.depth == 3 and pids_to_kill:
@@ -202,7 +203,8 @@ def test_killed_worker_does_not_change_model(connection, client, parquet_glob, m
 
 
 def test_killed_worker_does_not_change_boosted_model(connection, client, parquet_glob, monkeypatch):
-    update_partitions, calls = RemoteSampler.update_partitions, []
+    update_partitions = RemoteSampler.update_partitions
+    calls = []
 
     def kill_worker_and_update(self, *arguments):
         calls.append(arguments)

@@ -55,7 +55,9 @@ class PreparedStatement:
         fields = dict(decode_fields(dict(decode_fields(response))[2]))
         self.result_schema, self.parameter_schema = (pa.ipc.read_schema(pa.py_buffer(fields[i])) for i in (2, 3))
         self.is_update = bool(fields[4]) if connection.version == "20.0" else not len(self.result_schema)
-        self._connection, self._handle, self._parameters = connection, fields[1], pa.record_batch({})
+        self._connection = connection
+        self._handle = fields[1]
+        self._parameters = pa.record_batch({})
 
     def bind_rows(self, rows):
         """AvaticaParameterBinder: the server's schema decides the type of each vector."""

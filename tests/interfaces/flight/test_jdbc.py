@@ -157,7 +157,8 @@ def test_preparing_neither_executes_nor_aborts_a_transaction(jdbc):
 def test_sql_info_has_the_types_that_the_driver_casts_to(jdbc, client):
     """ArrowDatabaseMetadata requests all entries, and casts each to a Java class."""
     table = fetch_result(jdbc, "CommandGetSqlInfo")
-    codes, values = table["info_name"].to_pylist(), table["value"].combine_chunks()
+    codes = table["info_name"].to_pylist()
+    values = table["value"].combine_chunks()
     assert codes == [0, 1, 2, 3, 4, 5, 8, 9, 10, 11, 100, 101, *range(500, 577)]
     codes_by_member = {
         "string_value": [0, 1, 2, 504, 513, 514, 529, 530, 531],

@@ -40,7 +40,8 @@ def test_each_batch_is_predicted_then_learned_then_acknowledged(client, batches)
     writer, reader = client.open_exchange("learn", "m")
     with writer:
         writer.begin(batches[0].schema)
-        row_count, error_counts = 10, []
+        row_count = 10
+        error_counts = []
         for batch in batches[0], batches[0][:0], *batches[1:]:
             expected = client.predict_table("m", pa.Table.from_batches([batch]))["prediction"].to_pylist()
             metadata = b"from %d" % row_count

@@ -24,7 +24,8 @@ from tests.interfaces.flight.clients import (
 
 def test_result_types_and_values_match_duckdb(client, connection):
     query = 'SELECT * EXCLUDE ("union") FROM test_all_types()'
-    actual, expected = client.fetch_table(query), connection.sql(query).to_arrow_table()
+    actual = client.fetch_table(query)
+    expected = connection.sql(query).to_arrow_table()
     assert actual.schema == expected.schema
     assert [*map(str, actual.columns)] == [*map(str, expected.columns)]  # as text, because NaN != NaN
     assert client.fetch_table("SELECT 1 AS a WHERE false").schema == pa.schema({"a": pa.int32()})
@@ -179,7 +180,8 @@ def test_concurrent_results_match_sequential_results(server, client):
     client.execute_sql(f"CREATE TABLE t AS {DATASET_QUERY}")
 
     def train_and_predict(index):
-        model, training_call = f"m{index}", f"train_tree('t', 'y', max_depth := {1 + index % 2})"
+        model = f"m{index}"
+        training_call = f"train_tree('t', 'y', max_depth := {1 + index % 2})"
         with PlainClient(server.uri) as local_client:
             local_client.execute_sql(f"CREATE OR REPLACE TABLE {model} AS FROM {training_call}")
             node_table = local_client.fetch_table(f"FROM {model}")

@@ -129,7 +129,8 @@ def test_imported_model_matches_sql(start_server, tmp_path, objective, task):
 
 
 def assert_exchanges_match_sql(client, task, source):
-    table, paths = client.fetch_table(f"FROM {source}"), [["predict"], ["predict_explain"]]
+    table = client.fetch_table(f"FROM {source}")
+    paths = [["predict"], ["predict_explain"]]
     if task != "regression":
         paths += [["predict_proba"], ["predict_proba", "1"], ["predict_explain", "0"]]
     for function, *labels in paths:
@@ -145,7 +146,8 @@ def test_feature_that_gains_or_loses_a_time_zone_is_rejected_outside_utc(client,
     client.execute_sql("CREATE TABLE zoned AS SELECT seen::TIMESTAMPTZ AS seen, y FROM naive")
     for source, other_source, problem in ("naive", "zoned", "has a time zone"), ("zoned", "naive", "has no time zone"):
         client.execute_sql(f"SET TimeZone = 'UTC'; CREATE OR REPLACE TABLE m AS FROM train_tree('{source}', 'y')")
-        expected, other_rows = score_in_sql(client, function, source=source), client.fetch_table(f"FROM {other_source}")
+        expected = score_in_sql(client, function, source=source)
+        other_rows = client.fetch_table(f"FROM {other_source}")
         assert client.exchange_table(other_rows, function, "m") == expected
         client.execute_sql("SET TimeZone = 'Asia/Tokyo'")
         assert client.exchange_table(client.fetch_table(f"FROM {source}"), function, "m") == expected

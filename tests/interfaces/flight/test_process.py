@@ -168,7 +168,8 @@ def test_documented_connection_ingests_a_chunk_above_the_default_message_size(se
 
 
 def test_documentation_states_the_server_limits():
-    page, limits = (DOCS_DIRECTORY / "limits.md").read_text("utf-8"), ServerLimits()
+    page = (DOCS_DIRECTORY / "limits.md").read_text("utf-8")
+    limits = ServerLimits()
     for resource in "calls", "sessions", "prepared statements", "results":
         limit = getattr(limits, f"max_{resource.replace(' ', '_')}")
         assert re.search(rf"\| [\w ]*{resource} \| {limit:,} \|", page)

@@ -70,7 +70,8 @@ def test_interrupted_upload_rolls_back_its_transaction_immediately(server, clien
     send_command(client, "CommandStatementQuery", (1, "CREATE TABLE t AS SELECT 1 AS a"), (2, transaction_id))
     create_or_append = b"\x08\x01\x10\x02"
     ingest = pack_message("CommandStatementIngest", encode_fields((1, create_or_append), (2, "t"), (6, transaction_id)))
-    descriptor, table = flight.FlightDescriptor.for_command(ingest), pa.table({"a": [2]})
+    descriptor = flight.FlightDescriptor.for_command(ingest)
+    table = pa.table({"a": [2]})
     writer, metadata_reader = client.call_method("do_put", descriptor, table.schema, timeout_seconds=1)
     writer.write_table(table)
     metadata_reader.read()  # blocks until the call times out

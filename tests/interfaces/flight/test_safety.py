@@ -34,12 +34,14 @@ def test_every_call_requires_the_token(client, header):
 
 
 def test_file_access_is_limited_to_the_data_directory(start_server, tmp_path):
-    data_directory, private_file = tmp_path / "data", tmp_path / "data-private.csv"
+    data_directory = tmp_path / "data"
+    private_file = tmp_path / "data-private.csv"
     data_directory.mkdir()
     private_file.write_text("a\n1\n")
     (data_directory / "link.csv").symlink_to(private_file)
     allowed_file = data_directory / "t.parquet"
-    uri, no_directory_uri = start_server(data_directory=data_directory).uri, start_server().uri
+    uri = start_server(data_directory=data_directory).uri
+    no_directory_uri = start_server().uri
     with PlainClient(uri) as client, PlainClient(no_directory_uri) as no_directory_client:
         client.execute_sql(f"COPY ({DATASET_QUERY}) TO '{allowed_file}'")
         root_query = f"SELECT row_count FROM train_tree('{allowed_file}', 'y') WHERE depth = 0"
@@ -99,7 +101,8 @@ def test_settings_extensions_python_objects_and_internals_are_inaccessible(clien
 
 
 def test_session_options_reach_no_other_setting_or_client(client):
-    invalid_name, invalid_value = 1, 2
+    invalid_name = 1
+    invalid_value = 2
     state_query = "SELECT name, value FROM duckdb_settings() UNION ALL SELECT table_name, '' FROM duckdb_tables()"
     initial_state = client.execute_sql(state_query)
     assert set_session_options(client, TimeZone="Asia/Tokyo") == {}  # in the session whose key the response issues
@@ -141,7 +144,8 @@ def test_client_cannot_shadow_functions_for_other_clients(server, client, adbc_c
 
 
 def test_read_only_server_writes_no_tables_or_files(start_server, tmp_path):
-    path, data_directory = str(tmp_path / "shop.duckdb"), tmp_path / "data"
+    path = str(tmp_path / "shop.duckdb")
+    data_directory = tmp_path / "data"
     data_directory.mkdir()
     with duckdb.connect(path) as connection:
         connection.execute(f"CREATE TABLE t AS {DATASET_QUERY}")
