@@ -8,12 +8,17 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyarrow import flight
 
 _SESSION_COOKIE = "arrow_flight_session_id"
 CANCELLATION_POLL_SECONDS = 0.05
+
+
+class _Execution(NamedTuple):
+    interrupt: Callable[[], None]
+    grace_end_time: float  # the monotonic time from which `interrupt` may be called
 
 
 class Call(flight.ServerMiddleware):
@@ -29,8 +34,7 @@ class Call(flight.ServerMiddleware):
         self._issued_session_key = issued_session_key
         self._lock = threading.Lock()
         self._is_cancelled_by_server = False
-        # The function that interrupts this call's current execution, and the monotonic time from which it may.
-        self._execution: tuple[Callable[[], None], float] | None = None
+        self._execution: _Execution | None = None
 
     def sending_headers(self) -> dict[str, str]:
         key = self._issued_session_key
@@ -65,7 +69,7 @@ class Call(flight.ServerMiddleware):
         """During the block, except its first `grace_seconds`, cancelling the call calls `interrupt`."""
         self.raise_if_cancelled()
         outer_execution = self._execution
-        self._execution = interrupt, time.monotonic() + grace_seconds
+        self._execution = _Execution(interrupt, time.monotonic() + grace_seconds)
         try:
             yield
         finally:
@@ -75,8 +79,8 @@ class Call(flight.ServerMiddleware):
     def interrupt_if_cancelled(self) -> None:
         """Runs on another thread. `server_context` is freed with the call, so it is read only during an execution."""
         with self._lock:
-            if self._execution and time.monotonic() >= self._execution[1] and self._is_cancelled():
-                self._execution[0]()
+            if self._execution and time.monotonic() >= self._execution.grace_end_time and self._is_cancelled():
+                self._execution.interrupt()
 
     def _is_cancelled(self) -> bool:
         return self._is_cancelled_by_server or self.server_context.is_cancelled()

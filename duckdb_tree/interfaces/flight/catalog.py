@@ -5,10 +5,11 @@ from typing import Any
 
 import duckdb
 import pyarrow as pa
+from proto import Message
 
+from duckdb_tree.interfaces.flight import messages
 from duckdb_tree.interfaces.flight.column_metadata import annotate_schema
 from duckdb_tree.interfaces.flight.database import Cursor, format_qualified_name
-from duckdb_tree.interfaces.flight.messages import get_optional_fields
 from duckdb_tree.interfaces.flight.results import decode_schema
 from duckdb_tree.interfaces.flight.type_info import build_type_info
 
@@ -61,20 +62,25 @@ def fetch_table_schema_or_empty(cursor: Cursor, *path: str) -> pa.Schema:
         return pa.schema([])
 
 
-def _list_catalogs(cursor: Cursor, command: Any) -> pa.Table:
+def _get_optional_fields(command: Message, *field_names: str) -> list[Any]:
+    """Return the fields' values, with None for an unset field, which differs from an empty one."""
+    return [getattr(command, name) if name in command else None for name in field_names]
+
+
+def _list_catalogs(cursor: Cursor, command: Message) -> pa.Table:
     query = "SELECT database_name FROM system.main.duckdb_databases() WHERE database_name <> 'system' ORDER BY 1"
     return _fetch_table(cursor, _create_schema("catalog_name"), query)
 
 
-def _list_schemas(cursor: Cursor, command: Any) -> pa.Table:
+def _list_schemas(cursor: Cursor, command: Message) -> pa.Table:
     query = f"SELECT database_name, schema_name FROM system.main.duckdb_schemas() WHERE {_SCHEMA_FILTER} ORDER BY ALL"
     schema = _create_schema("catalog_name?", "db_schema_name")
-    catalog, schema_pattern = get_optional_fields(command, "catalog", "db_schema_filter_pattern")
+    catalog, schema_pattern = _get_optional_fields(command, "catalog", "db_schema_filter_pattern")
     return _fetch_table(cursor, schema, query, catalog=catalog, schema=schema_pattern)
 
 
-def _list_tables(cursor: Cursor, command: Any) -> pa.Table:
-    filters = get_optional_fields(command, "catalog", "db_schema_filter_pattern", "table_name_filter_pattern")
+def _list_tables(cursor: Cursor, command: Message) -> pa.Table:
+    filters = _get_optional_fields(command, "catalog", "db_schema_filter_pattern", "table_name_filter_pattern")
     tables = find_tables(cursor, filters, command.table_types)
     if not command.include_schema:
         return tables
@@ -88,8 +94,8 @@ def _serialize_table_schema(cursor: Cursor, table: dict[str, str]) -> bytes:
     return annotate_schema(cursor, path, schema, is_view=table["table_type"] == "VIEW").serialize().to_pybytes()
 
 
-def _get_table_path(command: Any, prefix: str = "") -> list[str | None]:
-    return get_optional_fields(command, f"{prefix}catalog", f"{prefix}db_schema", f"{prefix}table")
+def _get_table_path(command: Message, prefix: str = "") -> list[str | None]:
+    return _get_optional_fields(command, f"{prefix}catalog", f"{prefix}db_schema", f"{prefix}table")
 
 
 def _format_path_filter(parameter: str, table_column: str) -> str:
@@ -98,7 +104,7 @@ def _format_path_filter(parameter: str, table_column: str) -> str:
     return " AND ".join(f"coalesce({column} = (${parameter}::VARCHAR[])[{index}], true)" for index, column in columns)
 
 
-def _list_primary_keys(cursor: Cursor, command: Any) -> pa.Table:
+def _list_primary_keys(cursor: Cursor, command: Message) -> pa.Table:
     schema = _create_schema(*_KEY_FIELDS, "key_name?", "key_sequence", key_sequence=pa.int32())
     query = f"""
         SELECT database_name, schema_name, table_name, unnest(constraint_column_names), constraint_name,
@@ -127,20 +133,24 @@ def _list_foreign_keys(cursor: Cursor, parent: list[str | None], child: list[str
     return _fetch_table(cursor, schema, query, parent=parent, child=child)
 
 
-METADATA_HANDLERS: dict[str, Callable[[Cursor, Any], pa.Table]] = {
-    "CommandGetXdbcTypeInfo": lambda cursor, command: build_type_info(*get_optional_fields(command, "data_type")),
-    "CommandGetCatalogs": _list_catalogs,
-    "CommandGetDbSchemas": _list_schemas,
-    "CommandGetTables": _list_tables,
-    "CommandGetTableTypes": lambda cursor, command: pa.table([_TABLE_TYPES], schema=_create_schema("table_type")),
-    "CommandGetPrimaryKeys": _list_primary_keys,
-    "CommandGetImportedKeys": lambda cursor, command: _list_foreign_keys(
+METADATA_HANDLERS: dict[type[Message], Callable[[Cursor, Message], pa.Table]] = {
+    messages.CommandGetXdbcTypeInfo: lambda cursor, command: build_type_info(
+        *_get_optional_fields(command, "data_type")
+    ),
+    messages.CommandGetCatalogs: _list_catalogs,
+    messages.CommandGetDbSchemas: _list_schemas,
+    messages.CommandGetTables: _list_tables,
+    messages.CommandGetTableTypes: lambda cursor, command: pa.table(
+        [_TABLE_TYPES], schema=_create_schema("table_type")
+    ),
+    messages.CommandGetPrimaryKeys: _list_primary_keys,
+    messages.CommandGetImportedKeys: lambda cursor, command: _list_foreign_keys(
         cursor, parent=[], child=_get_table_path(command), order_by="referenced_table"
     ),
-    "CommandGetExportedKeys": lambda cursor, command: _list_foreign_keys(
+    messages.CommandGetExportedKeys: lambda cursor, command: _list_foreign_keys(
         cursor, parent=_get_table_path(command), child=[], order_by="table_name"
     ),
-    "CommandGetCrossReference": lambda cursor, command: _list_foreign_keys(
+    messages.CommandGetCrossReference: lambda cursor, command: _list_foreign_keys(
         cursor, _get_table_path(command, "pk_"), _get_table_path(command, "fk_"), order_by="referenced_table"
     ),
 }

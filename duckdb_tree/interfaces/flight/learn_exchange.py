@@ -36,7 +36,8 @@ def run_learn_exchange(call: Call, sessions: SessionManager, reader: Any, writer
 
 def _predict_and_update(call: Call, session: Session, model_table: TablePath, rows: pa.Table) -> pa.Array:
     model_name = format_qualified_name(*model_table)
-    replace_model = f"CREATE OR REPLACE {'TEMP ' * (model_table.catalog == 'temp')}TABLE {model_name}"
+    table_kind = "TEMP TABLE" if model_table.catalog == "temp" else "TABLE"
+    replace_model = f"CREATE OR REPLACE {table_kind} {model_name}"
     with register_view(session, rows) as view_name, session.ensure_transaction():
         query = f"SELECT predict(?, __tree_batch) FROM {view_name} AS __tree_batch"
         predictions = session.cursor.sql(query, params=[model_name]).to_arrow_table()[0].combine_chunks()

@@ -88,7 +88,8 @@ class Result(Lease):
                     spool.write_batch(batch)
                     if spool.byte_count > max_bytes:
                         raise TreeError(f"its unread rows exceed the spool limit of {max_bytes:,} bytes", hint)
-                self._spool, self._reader = spool, spool.open_reader()
+                self._reader = spool.open_reader()
+                self._spool = spool
             except (TreeError, OSError, pa.ArrowException) as error:
                 cause = error.reason if isinstance(error, TreeError) else format_error(error)
                 self._discard_rows((f"the result was closed for the connection's next statement: {cause}", hint))

@@ -4,15 +4,16 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from pyarrow import flight
 
 from duckdb_tree.errors import TreeError, prefix_errors
-from duckdb_tree.interfaces.flight import catalog, messages, uploads
+from duckdb_tree.interfaces.flight import catalog, uploads
 from duckdb_tree.interfaces.flight.calls import CANCELLATION_POLL_SECONDS, AuthMiddlewareFactory, Call
 from duckdb_tree.interfaces.flight.database import Database, format_qualified_name
+from duckdb_tree.interfaces.flight.encoding import is_packed_message
 from duckdb_tree.interfaces.flight.errors import translate_errors
 from duckdb_tree.interfaces.flight.flight_sql import FlightSqlHandler, create_ticket, get_result_handle
 from duckdb_tree.interfaces.flight.learn_exchange import run_learn_exchange
@@ -28,12 +29,20 @@ from duckdb_tree.interfaces.flight.results import Result
 from duckdb_tree.interfaces.flight.session_manager import SessionManager
 
 _SHUTDOWN_TIMEOUT_SECONDS = 2
-# For each operation of do_exchange, its handler and the valid lengths of the path [operation, model, label].
-_EXCHANGES: dict[str, tuple[Callable[..., None], tuple[int, ...]]] = {
-    "predict": (partial(run_predict_exchange, LabelPredictor), (2,)),
-    "predict_proba": (partial(run_predict_exchange, ProbabilityPredictor), (2, 3)),
-    "predict_explain": (partial(run_predict_exchange, ExplanationPredictor), (2, 3)),
-    "learn": (run_learn_exchange, (2,)),
+
+
+class _Exchange(NamedTuple):
+    """An operation of do_exchange, whose path is [operation, model] or [operation, model, label]."""
+
+    handler: Callable[..., None]
+    path_lengths: tuple[int, ...]
+
+
+_EXCHANGES = {
+    "predict": _Exchange(partial(run_predict_exchange, LabelPredictor), path_lengths=(2,)),
+    "predict_proba": _Exchange(partial(run_predict_exchange, ProbabilityPredictor), path_lengths=(2, 3)),
+    "predict_explain": _Exchange(partial(run_predict_exchange, ExplanationPredictor), path_lengths=(2, 3)),
+    "learn": _Exchange(run_learn_exchange, path_lengths=(2,)),
 }
 _EXCHANGE_PATH_HINT = (
     "use ['predict', model], ['predict_proba', model], ['predict_explain', model] or ['learn', model]; "
@@ -91,14 +100,14 @@ class Server(flight.FlightServerBase):
         with _handle_call(context) as call:
             if descriptor.path is not None:
                 return flight.SchemaResult(self._fetch_table_schema(call, descriptor))
-            if messages.is_packed_message(descriptor.command):
+            if is_packed_message(descriptor.command):
                 return flight.SchemaResult(self.flight_sql.get_result_schema(call, descriptor.command))
             with self.sessions.acquire_session(call) as session:
                 return flight.SchemaResult(session.infer_result_schema(descriptor.command.decode()))
 
     def do_get(self, context: Any, ticket: flight.Ticket) -> flight.FlightDataStream:
         with _handle_call(context) as call:
-            if messages.is_packed_message(ticket.ticket):
+            if is_packed_message(ticket.ticket):
                 result = self.results.require_lease(get_result_handle(ticket))
             else:
                 result = self.results.add_lease(self._execute_query(call, ticket.ticket))
@@ -111,7 +120,7 @@ class Server(flight.FlightServerBase):
             if descriptor.path is None:
                 writer.write(self.flight_sql.execute_put(call, descriptor.command, reader))
                 return
-            table = uploads.TablePath(*["", "", *_parse_table_path(descriptor)][-3:])
+            table = uploads.TablePath.from_parts(_parse_table_path(descriptor))
             spool = uploads.receive_batches(call, reader)
             with self.sessions.acquire_session(call) as session:
                 uploads.load_table(call, session, spool, table)
@@ -119,10 +128,12 @@ class Server(flight.FlightServerBase):
     def do_exchange(self, context: Any, descriptor: flight.FlightDescriptor, reader: Any, writer: Any) -> None:
         with _handle_call(context) as call:
             path = [part.decode() for part in descriptor.path or ()]
-            if not path or path[0] not in _EXCHANGES or len(path) not in _EXCHANGES[path[0]][1]:
+            exchange = _EXCHANGES.get(path[0]) if path else None
+            if exchange is None or len(path) not in exchange.path_lengths:
                 raise TreeError(f"the exchange path {path} is invalid", _EXCHANGE_PATH_HINT)
-            with prefix_errors(path[0]):
-                _EXCHANGES[path[0]][0](call, self.sessions, reader, writer, *path[1:])
+            operation, *arguments = path
+            with prefix_errors(operation):
+                exchange.handler(call, self.sessions, reader, writer, *arguments)
 
     def list_flights(self, context: Any, criteria: bytes) -> list[flight.FlightInfo]:
         """List the tables and views. `criteria`, unless it is empty, is a LIKE pattern for their names."""
@@ -130,8 +141,8 @@ class Server(flight.FlightServerBase):
             infos = []
             for row in catalog.find_tables(session.cursor, [None, None, criteria.decode() or None]).to_pylist():
                 path = [row["catalog_name"], row["db_schema_name"], row["table_name"]]
-                short_path = path if path[0] == "temp" else path[2:] if path[1] == "main" else path[1:]
-                infos.append(_create_table_info(short_path, catalog.fetch_table_schema_or_empty(session.cursor, *path)))
+                schema = catalog.fetch_table_schema_or_empty(session.cursor, *path)
+                infos.append(_create_table_info(_shorten_table_path(*path), schema))
             return infos
 
     def list_actions(self, context: Any) -> list[tuple[str, str]]:
@@ -145,7 +156,7 @@ class Server(flight.FlightServerBase):
             return [] if response is None else [response]
 
     def _execute_query(self, call: Call, command: bytes) -> Result:
-        if messages.is_packed_message(command):
+        if is_packed_message(command):
             return self.flight_sql.execute_query(call, command)
         with self.sessions.acquire_session(call) as session:
             return session.execute_query(command.decode())
@@ -186,6 +197,15 @@ def _parse_table_path(descriptor: flight.FlightDescriptor) -> list[str]:
     if not 1 <= len(path) <= 3 or not all(path):
         raise TreeError(f"the table path {path} is invalid", "use [table], [schema, table] or [catalog, schema, table]")
     return path
+
+
+def _shorten_table_path(catalog_name: str, schema_name: str, table_name: str) -> list[str]:
+    """Omit the default catalog and schema."""
+    if catalog_name == "temp":
+        return [catalog_name, schema_name, table_name]
+    if schema_name == "main":
+        return [table_name]
+    return [schema_name, table_name]
 
 
 def _create_table_info(path: list[str], schema: pa.Schema) -> flight.FlightInfo:

@@ -196,7 +196,8 @@ class Session(Lease):
 
     def _start_statement(self, statement: Statement) -> None:
         self.check_session_valid()
-        self.has_state |= statement.is_stateful
+        if statement.is_stateful:
+            self.has_state = True
 
     def _fail_transaction(self) -> None:
         """Roll back immediately: the client may have disconnected, and its writes would conflict with others'."""

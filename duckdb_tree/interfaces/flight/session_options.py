@@ -1,16 +1,20 @@
 """The session options of Flight SQL. Each is set by the SQL that a client could send, so the same guards apply."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Mapping
 
 import duckdb
 
 from duckdb_tree.data.column_matching import fold_case
 from duckdb_tree.data.literals import format_text_literal
 from duckdb_tree.interfaces.flight.database import Database, format_qualified_name
+from duckdb_tree.interfaces.flight.encoding import encode_message
+from duckdb_tree.interfaces.flight.messages import SessionOptionValue
 from duckdb_tree.interfaces.flight.session import Session
 
-_INVALID_NAME, _INVALID_VALUE = 1, 2  # values of the protocol's enum
+# Values of the protocol's enum.
+_INVALID_NAME = 1
+_INVALID_VALUE = 2
+
 _EXPRESSION_BY_OPTION = {
     "catalog": "current_database()",
     "schema": "current_schema()",
@@ -25,13 +29,13 @@ def get_session_options(session: Session) -> dict[str, str]:
     return dict(zip(_EXPRESSION_BY_OPTION, values, strict=True))
 
 
-def set_session_options(database: Database, session: Session, entries: Iterable[Any]) -> dict[str, int]:
-    """`entries` are SessionOptionEntry messages. Return the error code of each option that was not set."""
+def set_session_options(
+    database: Database, session: Session, values: Mapping[str, SessionOptionValue]
+) -> dict[str, int]:
+    """Return the error code of each option that was not set."""
     errors = {}
-    for entry in entries:
-        name = entry.key
-        value = entry.value
-        has_other_type = value.ByteSize() and not value.HasField("string_value")
+    for name, value in values.items():
+        has_other_type = "string_value" not in value and encode_message(value) != b""
         if not (option := _OPTION_BY_FOLDED_NAME.get(fold_case(name))):
             errors[name] = _INVALID_NAME
         elif has_other_type or not _set_option(database, session, option, value.string_value):

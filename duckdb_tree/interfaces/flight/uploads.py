@@ -29,6 +29,12 @@ class TablePath(NamedTuple):
     schema: str
     name: str
 
+    @classmethod
+    def from_parts(cls, parts: list[str]) -> TablePath:
+        """`parts` is [table], [schema, table] or [catalog, schema, table]."""
+        omitted_parts = [""] * (len(cls._fields) - len(parts))
+        return cls(*omitted_parts, *parts)
+
 
 def receive_batches(call: Call, reader: Any) -> Spool:
     """Spool the whole stream. If DuckDB read it directly, a slow client would block threads that all clients share."""
@@ -52,7 +58,8 @@ def load_table(
     qualified_name = format_qualified_name(*table)
     if is_temporary and not session.is_persistent:
         raise TreeError(f"temporary table {table.name!r} requires a session", "upload to a persistent table")
-    session.has_state |= is_temporary
+    if is_temporary:
+        session.has_state = True
     with _lock_table_if_missing(call, session, table) as exists:
         if exists and if_exists == "fail":
             raise TreeError(f"table {table.name!r} already exists", "append to it, or replace it")
@@ -61,7 +68,9 @@ def load_table(
         if exists and if_exists == "append":
             statement = f"INSERT INTO {qualified_name} BY NAME"
         else:
-            statement = f"CREATE {'OR REPLACE ' * exists}{'TEMP ' * is_temporary}TABLE {qualified_name} AS"
+            command = "CREATE OR REPLACE" if exists else "CREATE"
+            table_kind = "TEMP TABLE" if is_temporary else "TABLE"
+            statement = f"{command} {table_kind} {qualified_name} AS"
         with register_view(session, spool.open_reader()) as view_name, session.ensure_transaction():
             session.cursor.execute(f"{statement} FROM {view_name}")
             call.raise_if_cancelled()
@@ -97,7 +106,8 @@ def find_table_paths(cursor: Cursor, *parts: str) -> list[TablePath]:
 @contextlib.contextmanager
 def register_view(session: Session, rows: pa.RecordBatchReader | pa.Table) -> Iterator[str]:
     """Expose `rows` as a temporary view during the block, and yield the view's qualified name."""
-    had_state, session.has_state = session.has_state, True  # stays set after an error, which the view may outlive
+    had_state = session.has_state
+    session.has_state = True  # stays set after an error, which the view may outlive
     session.cursor.register(_VIEW_NAME, rows)
     try:
         yield f"temp.main.{_VIEW_NAME}"
