@@ -17,7 +17,8 @@ from duckdb_tree.learners.registry import CROSS_VALIDATION_OPTIONS, LEARNERS
 from duckdb_tree.options import COLUMN_OPTIONS
 from duckdb_tree.runtime.interrupts import defer_interrupts
 
-_SHARED_MACRO_FILES = ["sources.sql", "prediction_types.sql", "jobs.sql"]  # a macro is created after those that it uses
+# A macro is created after those that it uses.
+_SHARED_MACRO_FILES = ["csv.sql", "sources.sql", "prediction_types.sql", "jobs.sql"]
 _OPTION_SETS = {"column": COLUMN_OPTIONS, "cross_validation": CROSS_VALIDATION_OPTIONS}
 _OPTION_SETS |= {kind: learner.option_names for kind, learner in LEARNERS.items()}
 
