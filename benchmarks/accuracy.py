@@ -15,6 +15,7 @@ MAX_FOREST_ROW_COUNT = 100_000
 # CatBoost's defaults had not finished connect-4 or soybean after 20 CPU minutes. splice is alike, and covertype large.
 SKIPPED_LEARNERS = dict.fromkeys(["connect-4", "covertype", "soybean", "splice"], ("CatBoost",))
 METRIC_NAMES = ("accuracy, %", "log loss", "AUC", "RMSE", "nodes", "CPU seconds")
+COMPARED_METRICS = ["accuracy, %", "log loss", "AUC", "RMSE", "CPU seconds"]
 METRIC_FORMATS = {"accuracy, %": ".2f", "nodes": ",.0f", "CPU seconds": ".2f"}
 # Small, noisy tables with few columns, from R packages: the package, the table, its target and the columns to drop.
 NOISY_TABLES = [
@@ -167,11 +168,16 @@ def compute_means(results, names):
 def iter_better_peers(results, ours, peers):
     """Yield the datasets on which a peer is clearly better: by a point of accuracy, or by 3% and 0.005 of a loss."""
     for (dataset, metric), scores in results.dropna(subset=ours).iterrows():
-        sign = {"accuracy, %": -1, "log loss": 1, "RMSE": 1}.get(metric)
-        if sign:
-            peer = (sign * scores[peers]).idxmin()
-            if sign * (scores[ours] - scores[peer]) > (1 if sign < 0 else max(0.03 * scores[peer], 0.005)):
-                yield dataset, metric, scores[ours], peer, scores[peer]
+        if metric == "accuracy, %":
+            peer = scores[peers].idxmax()
+            is_peer_better = scores[peer] - scores[ours] > 1
+        elif metric in ("log loss", "RMSE"):
+            peer = scores[peers].idxmin()
+            is_peer_better = scores[ours] - scores[peer] > max(0.03 * scores[peer], 0.005)
+        else:
+            continue
+        if is_peer_better:
+            yield dataset, metric, scores[ours], peer, scores[peer]
 
 
 def print_results(collection, evaluations):
@@ -189,8 +195,9 @@ def print_results(collection, evaluations):
         means, set_counts = compute_means(results, list(learners))
         for name in [*learners, "constant"]:
             cells = (format_score(metric, means[name].get(metric)) for metric in metric_names)
-            mean_rows.append((f"{kind}, {set_counts['log loss']} sets" * (name == ours), name, *cells))
-        for metric in means.index.intersection(["accuracy, %", "log loss", "RMSE"]):
+            heading = f"{kind}, {set_counts['log loss']} sets" if name == ours else ""
+            mean_rows.append((heading, name, *cells))
+        for metric in means.index.intersection(COMPARED_METRICS):
             job = f"default {kind}, mean of {set_counts[metric]} {collection} sets"
             record_comparison(job, metric, means.loc[metric, ours], means.loc[metric, peers].to_dict())
         for dataset, metric, score, peer, peer_score in iter_better_peers(results, ours, peers):

@@ -29,13 +29,16 @@ class Task:
         return (target if self.classes is None else pc.index_in(target, self.classes)).to_numpy()
 
     def select_by_kind(self, regression, binary, multiclass):
-        return regression if self.classes is None else binary if len(self.classes) == 2 else multiclass
+        if self.classes is None:
+            return regression
+        return binary if len(self.classes) == 2 else multiclass
 
 
-def train_duckdb_tree(connection, task):
+def train_duckdb_tree(connection, task, **options):
     """Each `train_*` function fits `train`, and returns a function that predicts `test`."""
-    options = {"task": task.select_by_kind("regression", "classification", "classification")}
-    options |= {} if task.uses_defaults else FIXED_OPTIONS
+    options["task"] = "regression" if task.classes is None else "classification"
+    if not task.uses_defaults:
+        options |= FIXED_OPTIONS
     arguments = "".join(f", {name} := {value!r}" for name, value in options.items())
     connection.execute(f"CREATE OR REPLACE TABLE model AS FROM train_boosted_trees('train', 'y'{arguments})")
     return partial(predict_duckdb_tree, connection, task.classes is None)
@@ -73,7 +76,8 @@ def train_xgboost(connection, task):
     )
     multiclass = {"objective": "multi:softprob", "num_class": len(task.classes or ())}
     parameters = task.select_by_kind({}, {"objective": "binary:logistic"}, multiclass) | {"nthread": THREAD_COUNT}
-    parameters |= {} if task.uses_defaults else {"eta": LEARNING_RATE, "max_depth": MAX_DEPTH}
+    if not task.uses_defaults:
+        parameters |= {"eta": LEARNING_RATE, "max_depth": MAX_DEPTH}
     model = xgboost.train(parameters, dataset, ROUND_COUNT)
     return lambda: model.inplace_predict(reader.read_matrix("test", "C")[0])
 

@@ -20,6 +20,8 @@ from benchmarks.harness import (
 )
 
 PEERS = [name for name in FIXED_TRAINERS if name != "duckdb-tree"]
+QUANTIZED_LIGHTGBM = "LightGBM, quantized"
+SPEED_HEADER = ["table", "sampled rows", "ours, sampled", "ours, all rows", *PEERS, "ratio, sampled", "ratio, all rows"]
 
 
 def compute_loss(predictions, target, is_regression):
@@ -59,22 +61,44 @@ def list_speed_tables():
     return generated + list(filter(None, [tables.find_public_table("covertype")]))
 
 
-def compare_speed(table):
+def measure_peers(connection, task):
     """LightGBM tries both layouts with quantized gradients, and the faster one without."""
+    quantized_results = [measure_training(connection, task, train) for train in FIXED_TRAINERS[QUANTIZED_LIGHTGBM]]
+    fastest_quantized = min(quantized_results)
+    results = {}
+    for name in PEERS:
+        if name == QUANTIZED_LIGHTGBM:
+            results[name] = fastest_quantized
+        else:
+            variant_index = quantized_results.index(fastest_quantized) if name == "LightGBM" else 0
+            results[name] = measure_training(connection, task, FIXED_TRAINERS[name][variant_index])
+    return results
+
+
+def fetch_row_fraction(connection):
+    """Return the fraction of the rows on which the splits of the table `model` were chosen."""
+    query = "SELECT (info->'options'->>'row_fraction')::DOUBLE FROM model WHERE tree_id = 0 AND depth = 0"
+    [(row_fraction,)] = connection.sql(query).fetchall()
+    return row_fraction
+
+
+def compare_speed(table):
+    """Compare the peers with our default sampling, and with `row_fraction := 1`."""
     connection, task = prepare_task(table)
-    measure_trainer = partial(measure_training, connection, task)
     train_duckdb_tree(connection, task)  # loads the kernels
-    result = measure_trainer(train_duckdb_tree)
-    quantized = [*map(measure_trainer, FIXED_TRAINERS["LightGBM, quantized"])]
-    variant_indices = {"LightGBM": quantized.index(min(quantized))}
-    results = {
-        name: min(quantized)
-        if name == "LightGBM, quantized"
-        else measure_trainer(FIXED_TRAINERS[name][variant_indices.get(name, 0)])
-        for name in PEERS
-    }
+    sampled_result = measure_training(connection, task, train_duckdb_tree)
+    row_fraction = fetch_row_fraction(connection)
+    unsampled_result = measure_training(connection, task, partial(train_duckdb_tree, row_fraction=1))
+    peer_results = measure_peers(connection, task)
+
     metric = "RMSE" if task.classes is None else "log loss"
-    return table.title, *compare_results(f"boosting: {table.title}", result, results, metric)
+    sampled_cell, *peer_cells, sampled_ratio = compare_results(
+        f"boosting, sampled rows: {table.title}", sampled_result, peer_results, metric
+    )
+    unsampled_cell, *_, unsampled_ratio = compare_results(
+        f"boosting, all rows: {table.title}", unsampled_result, peer_results, metric
+    )
+    return table.title, f"{row_fraction:.0%}", sampled_cell, unsampled_cell, *peer_cells, sampled_ratio, unsampled_ratio
 
 
 def measure_scaling(table):
@@ -98,5 +122,5 @@ def iter_scaling_rows():
 def main():
     import catboost, lightgbm, sklearn.ensemble, xgboost  # noqa: E401, F401, I001 (imports are not timed)
 
-    print_table(["table", "ours", *PEERS, "ratio"], map(compare_speed, list_speed_tables()), "speed")
+    print_table(SPEED_HEADER, map(compare_speed, list_speed_tables()), "speed")
     print_table(["table", "time", "over the first", "peak bytes per value"], iter_scaling_rows(), "scaling")

@@ -124,7 +124,8 @@ def compare_explanations(case, connection, peers):
     max_difference = 0
     for name, explain_rows in peers.items():
         seconds, peer_values = measure_min_time(explain_rows)
-        results[name], max_difference = Result(seconds), max(max_difference, np.abs(values - peer_values).max())
+        results[name] = Result(seconds)
+        max_difference = max(max_difference, np.abs(values - peer_values).max())
     case += f", {len(maps):,} rows"
     cells = compare_results(f"Shapley values: {case}", result, results)
     return case, f"{len(connection.table('model')):,}", *cells, f"{max_difference:.0e}"

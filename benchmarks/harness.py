@@ -19,6 +19,7 @@ from benchmarks.recording import print_table as print_table
 
 BUDGET_SECONDS = 2.0
 ACCURACY = "accuracy, %"
+DECIMAL_COUNT_BY_METRIC = {ACCURACY: 2, "AUC": 3, "CPU seconds": 2, "bytes per value": 1}
 
 
 class Result(NamedTuple):
@@ -134,13 +135,16 @@ def format_megabytes(byte_count):
 
 
 def format_ratio(ratio):
-    return f"{ratio:,.{2 if ratio < 1 else 1 if ratio < 100 else 0}f}×"
+    if ratio < 1:
+        return f"{ratio:.2f}×"
+    return f"{ratio:.1f}×" if ratio < 100 else f"{ratio:,.0f}×"
 
 
 def format_value(metric, value):
     if metric == "time":
         return format_duration(value)
-    return f"{value:,.{ {ACCURACY: 2, 'bytes per value': 1}.get(metric, 4) }f}"
+    decimal_count = DECIMAL_COUNT_BY_METRIC.get(metric, 4)
+    return f"{value:,.{decimal_count}f}"
 
 
 def format_result(result, metric=None):

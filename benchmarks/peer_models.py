@@ -146,7 +146,9 @@ def load_onnx_runtime(ensemble):
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
-    less_or_equal, member = 0, 6  # the operator's node modes
+    # The operator's node modes.
+    less_or_equal = 0
+    member = 6
     roots = []
     splits = []
     leaf_values = []
@@ -162,7 +164,8 @@ def load_onnx_runtime(ensemble):
             true_branch, false_branch = branches[tree.left[node] : tree.left[node] + 2]
             if (mask := tree.is_left_code.get(node)) is not None:
                 if mask.mean() > 0.5:  # a shorter list is faster
-                    mask, true_branch, false_branch = ~mask, false_branch, true_branch
+                    mask = ~mask
+                    true_branch, false_branch = false_branch, true_branch
                 mode = member
                 members += [*mask.nonzero()[0].tolist(), np.nan]
             condition = mode, tree.threshold[node], tree.feature.item(node), int(tree.missing_goes_left[node])

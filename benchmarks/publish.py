@@ -38,7 +38,8 @@ def iter_comparisons(results):
             group, _, case = comparison["job"].partition(": ")
             metric = comparison["metric"]
             peers = comparison["peers"]
-            peer = (max if metric in MAXIMIZED_METRICS else min)(peers, key=peers.get)
+            select_best = max if metric in MAXIMIZED_METRICS else min
+            peer = select_best(peers, key=peers.get)
             yield group, case, metric, comparison["ours"], peer, peers[peer]
 
 

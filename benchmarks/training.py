@@ -105,7 +105,9 @@ def compare_training(group, cases, baselines, train_models=None, udf_connection=
             }
             [(label_count,)] = connection.sql("SELECT count(DISTINCT y) FROM test").fetchall()
         is_partial_job = config.is_one_vs_rest and not config.is_regression and label_count > 2
-        title = ", ".join(filter(None, [case.table.title, case.remark])) + " †" * is_partial_job
+        title = ", ".join(filter(None, [case.table.title, case.remark]))
+        if is_partial_job:
+            title += " †"
         metric = "RMSE" if config.is_regression else ACCURACY
         extra_cells = (format_result(our_results[name], metric) for name in extra_titles)
         return title, *compare_results(f"{group}: {title}", result, results, metric), *extra_cells
