@@ -23,7 +23,12 @@ def create_boosted_model(connection, link, tree_count=6, depth=3, value_scale=1.
         for node_id in range(2 ** (depth + 1) - 1):
             level = (node_id + 1).bit_length() - 1
             value = value_scale * generator.uniform(-1, 1)
-            prediction = classes[tree_id % 3] if link == "softmax" else classes[1] if classes else value
+            if link == "softmax":
+                prediction = classes[tree_id % 3]
+            elif link == "logit":
+                prediction = classes[1]
+            else:
+                prediction = value
             node = {"tree_id": tree_id, "node_id": node_id, "depth": level, "is_leaf": level == depth, "value": value}
             nodes[tree_id, node_id] = node | {"prediction": str(prediction), "weight": 0.5**level, "impurity": 0.0}
         for parent_id in range(2**depth - 1):
@@ -84,5 +89,7 @@ def apply_inverse_link(link, scores):
     """Return the predicted value, or the probabilities."""
     if link in ("identity", "log"):
         return math.exp(scores[0]) if link == "log" else scores[0]
-    odds = [1.0] * (link == "logit") + list(map(math.exp, scores))
+    odds = [math.exp(score) for score in scores]
+    if link == "logit":
+        odds.insert(0, 1.0)  # the first class has no score
     return [value / sum(odds) for value in odds]

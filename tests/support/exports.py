@@ -11,8 +11,11 @@ def create_probe_table(connection, sql_types):
     columns = []
     value_lists = []
     for index, sql_type in enumerate(sql_types):
-        value_lists.append([*map(str, VALUES_BY_TYPE[sql_type]), None, *["unseen"] * (sql_type == "VARCHAR")])
-        value_index = f"(1 + hash(i * 9 + {index}) % {len(value_lists[-1])})::INT"
+        values = [*map(str, VALUES_BY_TYPE[sql_type]), None]
+        if sql_type == "VARCHAR":
+            values.append("unseen")
+        value_lists.append(values)
+        value_index = f"(1 + hash(i * 9 + {index}) % {len(values)})::INT"
         columns.append(f"(${index + 1}::VARCHAR[])[{value_index}]::{sql_type} x{index}")
     query = f"CREATE OR REPLACE TABLE probes AS SELECT {', '.join(columns)} FROM range(300) r(i)"
     connection.execute(query, value_lists)

@@ -34,14 +34,14 @@ def generate_frame(seed=0, missing_rate=0.1, has_names=True, row_count=300):
     generator = np.random.default_rng(seed)
     numbers = {
         "x": generator.normal(size=row_count) * 10.0 ** generator.integers(-3, 8),
-        "sparse": generator.normal(size=row_count).round(1) * (generator.random(row_count) < 0.6),
+        "sparse": generator.normal(size=row_count).round(1) * np.where(generator.random(row_count) < 0.6, 1, 0),
         "n": generator.integers(-3, 4, row_count).astype(float),
         "color": (len(COLORS) * generator.random(row_count) ** 3).astype(int).astype(float),
         "size": generator.integers(0, 3, row_count).astype(float),
     }
     frame = pd.DataFrame(numbers).mask(generator.random((row_count, len(numbers))) < missing_rate)
     signal = sum(np.sin(3 * (frame[name] / frame[name].std()).fillna(generator.normal())) for name in frame)
-    signal += frame["sparse"] == 0
+    signal += np.where(frame["sparse"] == 0, 1, 0)
     if has_names:
         for name, values in (("color", COLORS), ("size", [30, -10, 20])):
             frame[name] = pd.Categorical.from_codes(frame[name].fillna(-1).astype(int), values)

@@ -117,12 +117,15 @@ def sum_held_out_errors(rows, encodings, class_scales):
         for row in (row for row in rows if not row.training_counts[resample]):
             scores = {label: compute_fixed_point_log(priors[label]) for label in sorted(priors)}
             for entry_by_row, table in zip(encodings, tables, strict=True):
-                for label in scores if entry_by_row.get(id(row)) in table else ():
+                if entry_by_row.get(id(row)) not in table:
+                    continue
+                for label in scores:
                     weight = table[entry_by_row[id(row)]][label]
                     total = sum(entry[label] for entry in table.values())
                     scores[label] += compute_fixed_point_log(weight * class_scales[label] + SMOOTHING)
                     scores[label] -= compute_fixed_point_log(total * class_scales[label] + SMOOTHING * len(table))
-            error_weight += row.weight * (max(scores, key=scores.get, default=None) != row.label)
+            if max(scores, key=scores.get, default=None) != row.label:
+                error_weight += row.weight
     return error_weight
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from itertools import chain
 from typing import Any
 
 import duckdb
@@ -19,9 +20,9 @@ _SNIFFED_SETTINGS = {
     "dateformat": "DateFormat",
     "timestampformat": "TimestampFormat",
 }
-_READER_SETTINGS = {"comment": "", "strict_mode": False, "null_padding": True, "parallel": False}  # as in sources.sql
+_READER_SETTINGS = {"comment": "", "strict_mode": False, "null_padding": True, "parallel": False}  # as in csv.sql
 _LINE_SETTINGS = {"columns": {"line": "VARCHAR"}, "filename": "file", "delim": "\1", "quote": "", "escape": ""}
-_BLANK_CELLS = [" " * length for length in range(17)]  # as in sources.sql
+_BLANK_CELLS = [" " * length for length in range(17)]  # as in csv.sql
 _NUMERIC_CELL = re.compile(r"[-+ \d.,:/]+")
 _MAX_TITLE_LINES = 20
 _SAMPLE_ROW_COUNT = 100
@@ -36,7 +37,8 @@ def build_csv_query(
     """Return a query for a file's rows. Any of `names` marks the header. The query does not sniff the file again."""
     markers = flags.get("nullstr", [])
     settings: dict[str, Any] = _READER_SETTINGS | flags | {"nullstr": [*_BLANK_CELLS, *markers]}
-    settings = {"header": True} | _detect_layout(connection, path, settings, set(map(str.lower, names))) | settings
+    layout = _detect_layout(connection, path, settings, {name.lower() for name in names})
+    settings = {"header": True} | layout | settings
     if markers:
         settings["nullstr"] += _find_padded_markers(connection, path, settings, markers)
     sniffed = _sniff_csv(connection, path, sample_size=-1, **settings)
@@ -119,7 +121,8 @@ def _detect_layout(
     if "header" not in settings and not _is_header(header, columns, names):
         raise TreeError(f"the first line of {path!r} looks like data", "pass --no-header, or --header if it is not")
     layout: dict[str, Any] = {"skip": skip}
-    if len(header) > 1 and all(text.startswith(" ") for texts in [header[1:], *columns[1:]] for text in texts):
+    texts_after_delimiters = chain(header[1:], *columns[1:])
+    if len(header) > 1 and all(text.startswith(" ") for text in texts_after_delimiters):
         layout["delim"] = _sniff_csv(connection, path, **sample_settings)["Delimiter"] + " "
     return layout
 
@@ -155,6 +158,9 @@ def _read_sample(
 
 
 def _is_header(first_row: list[str], columns: list[list[str]], names: set[str]) -> bool:
+    """A header has some of the expected `names`, or at most half of its cells resemble their columns' values."""
     matches = [index for index, name in enumerate(first_row) if name.strip().lower() in names]
     is_data = [bool(_NUMERIC_CELL.fullmatch(name)) or name in columns[index] for index, name in enumerate(first_row)]
-    return len(matches) > 1 or not all(is_data[index] for index in matches) or sum(is_data) <= len(first_row) / 2
+    if len(matches) > 1 or any(not is_data[index] for index in matches):
+        return True
+    return is_data.count(True) <= len(first_row) / 2

@@ -35,7 +35,8 @@ def _parse_flag_value(name: str, text: str) -> Any:
     """Return the first interpretation of `text` that is in the option's domain."""
     for parse_text in (json.loads, float, str, _split_names):
         with contextlib.suppress(*PARSE_ERRORS):
-            OPTION_SPECS[name].domain.parse_value(value := parse_text(text))
+            value = parse_text(text)
+            OPTION_SPECS[name].domain.parse_value(value)
             return value
     raise TreeError(f"{format_flag(name)} cannot be {text!r}", f"pass {_describe_domain(name)}")
 

@@ -42,9 +42,10 @@ def create_scoring_inputs(
         match = column_by_name.get(fold_case(column.name))
         if match is None:
             return choose_other_type(column)
-        if match[0] is model.target and model.target.type_category is not TypeCategory.TEXT:
+        trained, categories = match
+        if trained is model.target and trained.type_category is not TypeCategory.TEXT:
             return column.sql_type  # evaluation converts labels itself, such as true to an imported model's 1
-        return _choose_training_type(column, *match)
+        return _choose_training_type(column, trained, categories)
 
     create_data_view(connection, arguments, column_by_name, choose_type, model.training_info.get("csv", {}))
 

@@ -25,4 +25,6 @@ def format_literal(value: Any) -> str:
         return f"[{', '.join(map(format_literal, value))}]"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{format_literal(key)}: {format_literal(item)}" for key, item in value.items()) + "}"
-    return format_text_literal(value) if isinstance(value, str) else "NULL" if value is None else repr(value)
+    if isinstance(value, str):
+        return format_text_literal(value)
+    return "NULL" if value is None else repr(value)

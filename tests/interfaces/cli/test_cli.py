@@ -196,7 +196,7 @@ def test_ambiguous_text_dates_need_a_format(run_command):
 
 
 def test_identifier_with_some_leading_zeros_is_skipped(run_command):
-    Path("data.csv").write_text("id,x,y\n" + "".join(f"{i:02},{i % 7},{'ab'[i > 99]}\n" for i in range(200)))
+    Path("data.csv").write_text("id,x,y\n" + "".join(f"{i:02},{i % 7},{'b' if i > 99 else 'a'}\n" for i in range(200)))
     assert "it only identifies rows" in run_command("train", "data.csv", "y")
 
 

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import pyarrow as pa
 
 from duckdb_tree import cluster
@@ -41,23 +42,19 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 @translate_errors()
 def _train_model(arguments: argparse.Namespace) -> None:
     options = parse_option_flags(arguments)
-    target = arguments.target
     _validate_arguments(arguments, options)
     with contextlib.ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory())
         connection = stack.enter_context(open_connection(temp_directory=directory))
         is_remote = arguments.cluster and "://" in arguments.data  # only the workers have the credentials to list it
         input_paths = [] if is_remote else expand_glob(connection, arguments.data, allow_empty=bool(arguments.cluster))
-        temporary_path = arguments.output and stack.enter_context(replace_atomically(arguments.output, input_paths))
+        temporary_path = None
+        if arguments.output:
+            temporary_path = stack.enter_context(replace_atomically(arguments.output, input_paths))
         if arguments.cluster:
             connection.register("model", _train_on_cluster(arguments, options))
         else:
-            create_data_view(connection, arguments, [target], lambda column: _choose_type(column, target, options), {})
-            training_call = format_call(LEARNERS[arguments.kind].train_function, "data", target, **options)
-            connection.execute(f"CREATE TABLE model AS FROM {training_call}")
-            if format_flags := get_csv_format_flags(arguments):
-                update = "UPDATE model SET info = json_merge_patch(info, ?) WHERE info IS NOT NULL"
-                connection.execute(update, [json.dumps({"csv": format_flags})])
+            _train_locally(connection, arguments, options)
         [(tree_text,)] = connection.execute("SELECT tree_text('model')").fetchall()
         if temporary_path:
             connection.execute(f"COPY model TO {format_literal(temporary_path)} (FORMAT parquet, COMPRESSION zstd)")
@@ -80,16 +77,32 @@ def _validate_arguments(arguments: argparse.Namespace, options: dict[str, Any]) 
             raise TreeError(f"{format_flag(name)} does not apply to --kind {learner.kind}", "change one of them")
 
 
+def _train_locally(
+    connection: duckdb.DuckDBPyConnection, arguments: argparse.Namespace, options: dict[str, Any]
+) -> None:
+    """Create the table `model`. Its info stores the CSV flags, so that scoring reads a file as training did."""
+    target = arguments.target
+    create_data_view(connection, arguments, [target], lambda column: _choose_type(column, target, options), {})
+    training_call = format_call(LEARNERS[arguments.kind].train_function, "data", target, **options)
+    connection.execute(f"CREATE TABLE model AS FROM {training_call}")
+    if format_flags := get_csv_format_flags(arguments):
+        update = "UPDATE model SET info = json_merge_patch(info, ?) WHERE info IS NOT NULL"
+        connection.execute(update, [json.dumps({"csv": format_flags})])
+
+
 def _choose_type(column: Column, target: str, options: dict[str, Any]) -> str:
     """A column that training does not read stays text, so that none of its values can cause an error."""
     name = fold_case(column.name)
     text_options = [value for value in options.values() if isinstance(value, str)]  # such as the weight column's name
-    feature_names = {*map(fold_case, options.get("features", [name]))} - {*map(fold_case, options.get("exclude", ()))}
-    return column.sql_type if name in feature_names.union(map(fold_case, [target, *text_options])) else "VARCHAR"
+    if name in map(fold_case, [target, *text_options]):
+        return column.sql_type
+    is_selected = "features" not in options or name in map(fold_case, options["features"])
+    is_excluded = name in map(fold_case, options.get("exclude", ()))
+    return column.sql_type if is_selected and not is_excluded else "VARCHAR"
 
 
 def _train_on_cluster(arguments: argparse.Namespace, options: dict[str, Any]) -> pa.Table:
-    secret = arguments.secret_file and _read_secret(arguments.secret_file)
+    secret = _read_secret(arguments.secret_file) if arguments.secret_file else None
     try:
         from distributed import Client
 
