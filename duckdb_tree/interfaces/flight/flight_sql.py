@@ -29,7 +29,7 @@ from duckdb_tree.interfaces.flight.sql_info import build_sql_info
 from duckdb_tree.interfaces.flight.uploads import IfExists, TablePath, load_table, receive_batches
 
 _STATEMENT_COMMANDS = messages.CommandStatementQuery, messages.CommandPreparedStatementQuery
-_QUERY_COMMANDS = *_STATEMENT_COMMANDS, messages.CommandGetSqlInfo, *METADATA_HANDLERS
+_QUERY_COMMANDS: tuple[type[Message], ...] = (*_STATEMENT_COMMANDS, messages.CommandGetSqlInfo, *METADATA_HANDLERS)
 _PREPARED_COMMANDS = messages.CommandPreparedStatementQuery, messages.CommandPreparedStatementUpdate
 _PUT_COMMANDS = *_PREPARED_COMMANDS, messages.CommandStatementUpdate, messages.CommandStatementIngest
 # The JDBC driver up to 19.0 ignores `is_update`, and fetches no rows of a statement whose result schema is empty.
