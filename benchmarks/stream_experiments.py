@@ -26,8 +26,9 @@ def generate_concept(seed):
             labels[rows] = rng.integers(2)
             return
         feature = rng.choice(sorted(unused_features))
+        feature_values = (rows >> feature) & 1  # the bits of a row's index are its features
         for value in (0, 1):
-            label_subtree(rows[rows >> feature & 1 == value], unused_features - {feature})
+            label_subtree(rows[feature_values == value], unused_features - {feature})
 
     label_subtree(np.arange(len(labels)), set(range(FEATURE_COUNT)))
     return labels

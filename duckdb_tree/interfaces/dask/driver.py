@@ -59,10 +59,12 @@ def train_on_cluster(
         contextlib.closing(ExecutionContext(get_cpu_count())) as context,
     ):
         metadata = _bin_shards(workers, roles, learner)
-        learner = _resolve_lookahead(learner, metadata, str(arguments.get("algorithm")).lower() == "lookahead")
+        is_lookahead_explicit = str(arguments.get("algorithm")).lower() == "lookahead"
+        learner = _resolve_lookahead(learner, metadata, is_lookahead_explicit)
         workers.enqueue_command(Shard.create_sampler, metadata)
         splitter = RemoteSplitter(workers, metadata, learner.resolve_defaults(metadata), context)
-        return _write_typed_node_table(learner.fit_from_sampler(RemoteSampler(workers, splitter), metadata, context))
+        model = learner.fit_from_sampler(RemoteSampler(workers, splitter), metadata, context)
+        return _write_typed_node_table(model)
 
 
 def _create_learner(spec: LearnerSpec, arguments: Mapping[str, Any]) -> DistributedLearner[Any]:

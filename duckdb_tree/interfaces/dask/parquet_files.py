@@ -120,5 +120,7 @@ def _open_connection(path: str, secret: Secret | None) -> Iterator[duckdb.DuckDB
         if secret:  # in the error itself, which Dask sends to the client as the context of the next
             error.args = (secret.redact_text(str(error)),)
         reason = f"a worker cannot read {path!r} ({format_error(error)})"
-        hint = "pass Parquet files that every worker can read" + ", and a secret that grants access" * ("://" in path)
+        hint = "pass Parquet files that every worker can read"
+        if "://" in path:
+            hint += ", and a secret that grants access"
         raise TreeError(reason, hint) from None

@@ -79,7 +79,8 @@ class RemoteSplitter:
         self._search = HistogramSearch(feature_layout, layout, features_per_split, context)
         self.max_category_count = int(feature_layout["category_count"].max(initial=0))
         self._histogram_shape = layout.stored_count, count_global_bins(feature_layout)
-        sibling_pair_bytes = 16 * max(1, int(np.prod(self._histogram_shape)))
+        histogram_bytes = np.dtype(np.int64).itemsize * max(1, int(np.prod(self._histogram_shape)))
+        sibling_pair_bytes = 2 * histogram_bytes
         self._batch_size = 2 * max(1, _HISTOGRAM_BYTES_PER_REQUEST // sibling_pair_bytes)
 
     def split_into_batches(self, batch: NodeBatch) -> list[slice]:
@@ -118,7 +119,9 @@ class RemoteSampler:
 
     def draw_samples(self, sample_ids: Sequence[int]) -> Array:
         root_sums = self._workers.execute_command(Shard.draw_samples, sample_ids).copy()
-        self._workers.enqueue_command(Shard.register_roots, root_sums[:, -1].cumsum() - root_sums[:, -1])
+        row_counts = root_sums[:, -1]
+        root_starts = row_counts.cumsum() - row_counts
+        self._workers.enqueue_command(Shard.register_roots, root_starts)
         return root_sums
 
     def prepare_splitter(self) -> RemoteSplitter:

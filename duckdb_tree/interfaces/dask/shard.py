@@ -46,7 +46,9 @@ class Shard:
     """A node is identified by its depth and its `start`: the offset of its rows in the whole dataset's partition."""
 
     def __init__(self, spec: ShardSpec) -> None:
-        self._spec, self._command_count, self._lock = spec, 0, threading.Lock()
+        self._spec = spec
+        self._command_count = 0
+        self._lock = threading.Lock()
         self._last_result: Any = None
 
     def handle_request(self, first_command: int, commands: Sequence[ShardCall], query: ShardCall | None) -> Any:
@@ -57,14 +59,20 @@ class Shard:
             for command, arguments in commands[self._command_count - first_command :]:
                 self._last_result = command(self, *arguments)
                 self._command_count += 1
-        return query[0](self, *query[1]) if query else self._last_result
+        if query is None:
+            return self._last_result
+        function, arguments = query
+        return function(self, *arguments)
 
     # Commands, which change the shard's state.
 
     def read_rows(self) -> list[tuple[int, int, Array | None]]:
         """Return a list of one tuple: the row count, the skipped row count and the column statistics."""
-        spec, options, worker = self._spec, self._spec.learner.options, get_worker()
-        limit = options.memory_limit or (worker.memory_manager.memory_limit or np.inf) / 2
+        spec = self._spec
+        options = spec.learner.options
+        worker = get_worker()
+        worker_memory_limit = worker.memory_manager.memory_limit or np.inf
+        limit = options.memory_limit or worker_memory_limit / 2
         thread_count = worker.state.nthreads
         self._context = ExecutionContext(thread_count, SpillingAllocator(limit, worker.local_directory))
         builder = DatasetBuilder(spec.schema.columns, spec.target, options, self._context)
@@ -72,8 +80,9 @@ class Shard:
             batches = read_batches(file_range, spec.schema, builder.roles.columns, options, thread_count, spec.secret)
             for batch in batches:
                 builder.append_chunk(ArrowChunk(batch.to_struct_array()))
-        store = self._store = builder.get_store()
-        return [(store.row_count, store.skipped_row_count, store.get_column_statistics() if store.row_count else None)]
+        self._store = builder.get_store()
+        statistics = self._store.get_column_statistics() if self._store.row_count else None
+        return [(self._store.row_count, self._store.skipped_row_count, statistics)]
 
     def bin_rows(self, bin_mapper: BinMapper) -> None:
         learner = self._spec.learner
@@ -101,8 +110,10 @@ class Shard:
         self._register_nodes(0, starts, local_stops - self._root_row_counts, local_stops)
 
     def apply_splits(self, depth: int, starts: Array, right_starts: Array, splits: SplitBatch) -> None:
-        ranges, boundaries = self._get_local_ranges(depth, starts), np.empty(len(starts), np.int64)
-        source, out = self._splitter.get_partition(depth), self._splitter.get_partition(depth + 1)
+        ranges = self._get_local_ranges(depth, starts)
+        boundaries = np.empty(len(starts), np.int64)
+        source = self._splitter.get_partition(depth)
+        out = self._splitter.get_partition(depth + 1)
 
         def partition_nodes(start: int, stop: int) -> None:
             task_splits = splits._replace(best_splits=splits.best_splits[start:stop])
@@ -122,8 +133,10 @@ class Shard:
         return query(self._store, *arguments)
 
     def build_histograms(self, depth: int, starts: Array) -> PackedHistograms:
-        ranges, partition = self._get_local_ranges(depth, starts), self._splitter.get_partition(depth)
-        node_count, builder = len(ranges), self._splitter.histogram_builder
+        ranges = self._get_local_ranges(depth, starts)
+        partition = self._splitter.get_partition(depth)
+        node_count = len(ranges)
+        builder = self._splitter.histogram_builder
         sums = np.zeros((node_count, self._splitter.layout.row_count_index + 1), np.int64)
         for (start, stop), node_sums in zip(ranges.tolist(), sums, strict=True):
             accumulate_node_sums(self._dataset.row_statistics, partition[start:stop], node_sums)
@@ -131,9 +144,11 @@ class Shard:
         return PackedHistograms.from_dense(histograms[:node_count])
 
     def compute_node_statistics(self, depth: int, starts: Array, node_sums: Array) -> Array:
-        target, row_statistics = self._dataset.target, self._dataset.row_statistics
+        target = self._dataset.target
+        row_statistics = self._dataset.row_statistics
         assert target
-        ranges, partition = self._get_local_ranges(depth, starts), self._splitter.get_partition(depth)
+        ranges = self._get_local_ranges(depth, starts)
+        partition = self._splitter.get_partition(depth)
         return compute_node_statistics(target, row_statistics, partition, ranges, node_sums, self._context)
 
     def sum_oob_results(self, method: Callable[..., Any], *arguments: Any) -> Any:

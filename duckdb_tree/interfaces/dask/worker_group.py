@@ -52,10 +52,12 @@ def check_worker_versions(client: Client, addresses: list[str]) -> None:
     for address, version in sorted(versions.items()):
         if address in workers and (installation := _describe_other_version(version)):
             name = workers[address]["name"]
-            problems.append(f"worker {address if name == address else f'{name!r} at {address}'} has {installation}")
+            worker_label = address if name == address else f"{name!r} at {address}"
+            problems.append(f"worker {worker_label} has {installation}")
     if problems:
-        others = f" (and {len(problems) - 1:,} more differ)" * (len(problems) > 1)
-        reason = f"{problems[0]}, but the driver has {duckdb_tree.__version__}{others}"
+        reason = f"{problems[0]}, but the driver has {duckdb_tree.__version__}"
+        if len(problems) > 1:
+            reason += f" (and {len(problems) - 1:,} more differ)"
         raise TreeError(reason, f"install duckdb-tree=={duckdb_tree.__version__} on every worker, and restart them")
 
 
@@ -79,11 +81,13 @@ class WorkerGroup:
         self._addresses = list(spec_by_address)
         self._shards = [self._create_shard(address, spec) for address, spec in spec_by_address.items()]
         self._command_log: list[ShardCall] = []
-        self._sent_count = self._restart_count = 0
+        self._sent_count = 0
+        self._restart_count = 0
         self._lock = threading.Lock()
 
     def retain_shards(self, mask: Sequence[bool]) -> None:
-        self._specs, self._addresses = list(compress(self._specs, mask)), list(compress(self._addresses, mask))
+        self._specs = list(compress(self._specs, mask))
+        self._addresses = list(compress(self._addresses, mask))
         self._shards = list(compress(self._shards, mask))
 
     def enqueue_command(self, command: Callable[..., Any], *arguments: Any) -> None:
@@ -155,7 +159,8 @@ class WorkerGroup:
     def _restart_lost_shards(self) -> None:
         with self._lock:
             live_addresses = wait_for_workers(self._client)
-            for index in [index for index, address in enumerate(self._addresses) if address not in live_addresses]:
+            lost_indices = [index for index, address in enumerate(self._addresses) if address not in live_addresses]
+            for index in lost_indices:
                 self._restart_count += 1
                 if self._restart_count > _MAX_EXTRA_RESTARTS + len(self._addresses):
                     reason = f"workers have failed {self._restart_count} times, and their logs say if memory ran out"

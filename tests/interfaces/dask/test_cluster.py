@@ -46,7 +46,8 @@ def parquet_glob(connection, tmp_path):
 def assert_matches_local_training(connection, client, kind, parquet_glob, target, **options):
     connection.register("remote", getattr(cluster, f"train_{kind}")(client, parquet_glob, target, **options))
     arguments = "".join(f", {name} := {value!r}" for name, value in options.items())
-    arguments += ", algorithm := 'bitmap'" * (kind != "boosted_trees")
+    if kind != "boosted_trees":
+        arguments += ", algorithm := 'bitmap'"
     query = f"FROM train_{kind}('{parquet_glob}', '{target}'{arguments})"
     expected = fetch_rows(connection, query)
     assert len(expected) > 2
