@@ -120,12 +120,17 @@ class LogLoss(Loss):
     resolution = 1e-4  # beyond it, rounds only move probabilities that are already close to 0 or 1
 
     def __init__(self, class_count: int) -> None:
+        self._class_count = class_count
         if class_count == 2:
             self.link = links.LOGIT
             self.kernels = LossKernels(_compute_logistic_derivatives, _compute_logistic_losses, _compute_steps)
         else:
             self.link = links.SOFTMAX
             self.kernels = LossKernels(_compute_softmax_derivatives, _compute_softmax_losses, _compute_steps)
+
+    def __reduce__(self) -> tuple[type[LogLoss], tuple[int]]:
+        """A worker must import the kernels. numba pickles them by value, without their cache and compiler settings."""
+        return LogLoss, (self._class_count,)
 
     @override
     def fit_scaling(self, target: TargetDistribution) -> Scaling:
