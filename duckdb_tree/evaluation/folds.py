@@ -72,7 +72,8 @@ def _assign_round_robin(sort_keys: Array, labels: Array, fold_count: int, next_f
 @jit_kernel
 def _assign_to_smallest_fold(sort_keys: Array, fold_sizes: Array, out: Array) -> int:
     """Assign each group to the fold that is smallest so far, and return the group count."""
-    group_count, fold = 0, 0
+    group_count = 0
+    fold = 0
     for position in range(len(sort_keys)):
         if position == 0 or sort_keys[position] >> 32 != sort_keys[position - 1] >> 32:
             group_count += 1

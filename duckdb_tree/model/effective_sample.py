@@ -47,7 +47,9 @@ class EffectiveSample:
 
 def _limit_moments(tree: Tree) -> tuple[Array, Array, Array]:
     """Return each node's weight and variance under limited weights, and its variance without an outlier's leaf."""
-    weight, mean, variance = tree.weight, tree.value, tree.impurity
+    weight = tree.weight
+    mean = tree.value
+    variance = tree.impurity
     is_leaf = tree.child_count == 0
     leaf_weights = _limit_weights(weight[is_leaf], tree.row_count[is_leaf], np.zeros(is_leaf.sum(), np.uint16))
     if (leaf_weights < weight[is_leaf]).any():
@@ -96,7 +98,8 @@ def _limit_weights(weights: Array, row_counts: Array, class_indices: Array) -> A
 def _combine_leaves(tree: Tree, leaf_weights: Array) -> tuple[Array, Array, Array]:
     """Return each node's weight, mean and variance, if the leaves had the (node_count,) `leaf_weights`."""
     is_leaf = tree.child_count == 0
-    weight, mean = leaf_weights * is_leaf, tree.value * is_leaf
+    weight = leaf_weights * is_leaf
+    mean = tree.value * is_leaf
     squared_errors = weight * tree.impurity
     _accumulate_subtree_moments(tree.parent, weight, mean, squared_errors)
     return weight, mean, squared_errors / np.where(weight, weight, 1)
@@ -107,7 +110,8 @@ def _estimate_scales(tree: Tree, weight: Array, squares: Array) -> Array:
 
     The relative variance of the weights within a leaf is estimated from the differences between small siblings.
     """
-    rows, mean_squares = tree.row_count, weight**2 / tree.row_count
+    rows = tree.row_count
+    mean_squares = weight**2 / tree.row_count
     is_local = (tree.child_count > 0) & (rows <= _MAX_LOCAL_ROWS)
     contrasts = (np.bincount(tree.parent + 1, mean_squares, tree.node_count + 1)[1:] - mean_squares)[is_local]
     variance = max(contrasts.sum(), 0) / ((mean_squares / rows)[is_local].sum() or 1)

@@ -26,7 +26,8 @@ _LEARNER_BY_FUNCTION = {
 
 
 def create_training_task(call: Call) -> Task:
-    spec, options = _LEARNER_BY_FUNCTION[call.function], Options.parse_arguments(call.arguments)
+    spec = _LEARNER_BY_FUNCTION[call.function]
+    options = Options.parse_arguments(call.arguments)
     if spec.is_stream:
         return _create_stream_task(
             spec.load_class().start_model(call.columns, _get_target(call), options, call.context)
