@@ -40,8 +40,8 @@ class Ensemble:
         """A category's code is its index in `categories_by_name`, where None stands for missing values."""
         trees = []
         nodes = model.nodes
-        values = nodes.value.copy() if model.boosting else nodes.outputs[:, 1] / model.tree_count
-        values[nodes.tree_index == 0] += model.boosting.baseline[0] if model.boosting else 0
+        values = nodes.value.copy() if model.output.has_score_terms else nodes.outputs[:, 1] / model.tree_count
+        values[nodes.tree_index == 0] += model.output.baseline[0] if model.output.has_score_terms else 0
         for root, tree in zip(nodes.roots, nodes.split_trees(), strict=True):
             is_leaf = tree.split_kind == LEAF
             missing_goes_left = tree.takes_missing[tree.first_child]
@@ -55,7 +55,7 @@ class Ensemble:
             threshold = np.where(tree.split_kind == THRESHOLD, tree.threshold, MAX_FLOAT / 2).astype(np.float32)
             arrays = is_leaf, tree.first_child, tree.feature.clip(0), threshold, missing_goes_left
             trees.append(PeerTree(*arrays, is_left_code, values[root : root + tree.node_count]))
-        return cls(trees, [feature.is_categorical for feature in model.features], bool(model.boosting))
+        return cls(trees, [feature.is_categorical for feature in model.features], model.output.has_score_terms)
 
 
 def format_xgboost_tree(tree, tree_id, feature_count):

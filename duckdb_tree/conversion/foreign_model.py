@@ -67,7 +67,7 @@ class ForeignTree:
 class ForeignModel:
     library: str
     objective: str
-    link: str  # as in `Boosting`
+    link: str  # as in `RawScores`
     loss_options: dict[str, Any]  # the training options of the same loss, or none if there is no such loss
     baseline: list[float]
     feature_names: list[str]

@@ -17,9 +17,9 @@ from duckdb_tree.data.casts import canonicalize_label
 from duckdb_tree.data.column_matching import fold_case
 from duckdb_tree.data.column_types import Column, TypeCategory
 from duckdb_tree.errors import Argument, TreeError, format_list
-from duckdb_tree.model.boosting import Boosting
 from duckdb_tree.model.conditions import format_conditions
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.raw_scores import RawScores
 
 _SAVE_HINT = "write it with XGBoost's save_model('model.json') or LightGBM's save_model('model.txt')"
 _OTHER_FORMATS = {
@@ -76,7 +76,7 @@ def import_model(
         nodes=nodes,
         conditions=format_conditions(nodes, columns, category_texts, ()),
         training_info=info,
-        boosting=Boosting(link=foreign_model.link, baseline=tuple(foreign_model.baseline)),
+        output=RawScores(link=foreign_model.link, baseline=tuple(foreign_model.baseline)),
     )
 
 

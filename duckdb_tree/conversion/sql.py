@@ -9,10 +9,11 @@ from duckdb_tree.conversion.naive_bayes_sql import format_naive_bayes_scores
 from duckdb_tree.conversion.postgres_dialect import PostgresDialect
 from duckdb_tree.errors import Argument, TreeError, suggest_name
 from duckdb_tree.model.arguments import find_requested_class
-from duckdb_tree.model.boosting import MAX_LOG_ODDS, UNBOUNDED
-from duckdb_tree.model.grouped import GroupedModel
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.model_set import ModelSet
+from duckdb_tree.model.output import UNBOUNDED
 from duckdb_tree.model.predicates import Region, create_predicate_formatters
+from duckdb_tree.model.raw_scores import MAX_LOG_ODDS, RawScores
 from duckdb_tree.runtime.jit import Array
 
 _DIALECTS: dict[str, Dialect] = {"duckdb": DuckDBDialect(), "postgres": PostgresDialect()}
@@ -23,28 +24,39 @@ type _LeafFormatter = Callable[[int], str]  # from a leaf's node index to the SQ
 
 def export_sql(model: Model, label: str | None = None, dialect: Any = None) -> str:
     """Return SQL for the prediction or, if `label` is passed, for the probability of that class."""
+    return _format_model(model, label, _find_dialect(dialect))
+
+
+def export_grouped_sql(model_set: ModelSet, label: str | None = None, dialect: Any = None) -> str:
+    """As `export_sql`. The result is NULL for a row whose group has no model."""
+    sql_dialect = _find_dialect(dialect)
+    label = model_set.find_own_label(label)
+
+    def format_group(model: Model) -> str:
+        if label is not None and label not in model.classes:
+            return sql_dialect.format_double(0.0)
+        return _format_model(model, label, sql_dialect)
+
+    key_formatter = sql_dialect.predicate_formatter_class(
+        model_set.key_column, strict=True, is_imported=False, missing_range=None
+    )
+    cases = []
+    for key, sql in model_set.map_groups(format_group, range(len(model_set.keys))).items():
+        region = Region(has_values=False) if key is None else Region(included=(key,), has_missing=False)
+        cases.append(f"WHEN {key_formatter.format_region(region)} THEN {sql}\n")
+    return f"CASE\n{''.join(cases)}END"
+
+
+def _find_dialect(dialect: Any) -> Dialect:
     name = "duckdb" if dialect is None else str(dialect).lower()
     if name not in _DIALECTS:
         raise TreeError(t"there is no {Argument('dialect')} {dialect!r}", suggest_name(name, list(_DIALECTS)))
+    return _DIALECTS[name]
+
+
+def _format_model(model: Model, label: str | None, dialect: Dialect) -> str:
     class_index = 0 if model.is_regression and label is None else find_requested_class(model, label)
-    if isinstance(model, GroupedModel):
-        return _format_groups(model, model.find_own_label(label), _DIALECTS[name])
-    return _ModelFormatter(model, _DIALECTS[name]).format_output(class_index)
-
-
-def _format_groups(model: GroupedModel, label: str | None, dialect: Dialect) -> str:
-    """The result is NULL for a row whose group has no model."""
-    formatter = create_predicate_formatters(model, True, dialect.predicate_formatter_class)[len(model.features) - 1]
-    cases = []
-    for key, group in zip(model.keys, model.models, strict=True):
-        if label is None or label in group.classes:
-            class_index = 0 if group.is_regression else find_requested_class(group, label)
-            sql = _ModelFormatter(group, dialect).format_output(class_index)
-        else:
-            sql = dialect.format_double(0.0)
-        region = Region(has_values=False) if key is None else Region(included=(key,), has_missing=False)
-        cases.append(f"WHEN {formatter.format_region(region)} THEN {sql}\n")
-    return f"CASE\n{''.join(cases)}END"
+    return _ModelFormatter(model, dialect).format_output(class_index)
 
 
 class _ModelFormatter:
@@ -58,8 +70,8 @@ class _ModelFormatter:
 
     def format_output(self, class_index: int | None) -> str:
         """Return SQL for a class's probability, for the value if `class_index` is 0 in regression, or for the label."""
-        if self._model.boosting:
-            return self._format_boosted_model(class_index)
+        if isinstance(self._model.output, RawScores):
+            return self._format_linked_scores(self._model.output, class_index)
         if class_index is not None:
             return self._format_value(class_index)
         return self._format_soft_vote() if self._model.tree_count > 1 else self._format_subtree(0, self._format_label)
@@ -84,16 +96,15 @@ class _ModelFormatter:
 
         if model.tree_count == 1:
             return self._format_subtree(0, format_leaf)
-        return f"({dialect.format_sum(self._format_trees(self._nodes.roots, format_leaf))} / {model.value_divisor})"
+        return f"({dialect.format_sum(self._format_trees(self._nodes.roots, format_leaf))} / {model.tree_count})"
 
-    def _format_boosted_model(self, class_index: int | None) -> str:
+    def _format_linked_scores(self, output: RawScores, class_index: int | None) -> str:
         """The arithmetic is that of prediction/boosting.py."""
-        assert self._model.boosting
-        link = self._model.boosting.link
+        link = output.link
         dialect = self._dialect
-        scores = self._format_raw_scores(self._model.boosting.baseline)
-        if self._model.boosting.bounds != UNBOUNDED:
-            lower, upper = map(dialect.format_double, self._model.boosting.bounds)
+        scores = self._format_raw_scores(output.baseline)
+        if output.bounds != UNBOUNDED:
+            lower, upper = map(dialect.format_double, output.bounds)
             return f"least(greatest({scores[0]}, {lower}), {upper})"
         if link == "identity":
             return scores[0]

@@ -16,8 +16,8 @@ from duckdb_tree.data.numbers import count_missing
 from duckdb_tree.errors import TreeError
 from duckdb_tree.evaluation.schemas import DRIFT_SCHEMA
 from duckdb_tree.model.feature_summary import NUMERICAL_BIN_COUNT, SUMMARY_KEY, FeatureSummary, merge_bins
-from duckdb_tree.model.grouped import GroupedModel
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.model_set import ModelSet
 from duckdb_tree.runtime.jit import FALSE, Array, jit_inline, jit_kernel, to_int64, to_uint64
 from duckdb_tree.runtime.scratch import ScratchPool
 
@@ -43,18 +43,17 @@ class DriftDetector:
         if SUMMARY_KEY not in model.training_info:
             reason = f"the model's info has no {SUMMARY_KEY}, as in an imported model or one of format version 1"
             raise TreeError(reason, "train it again, or pass a model that was trained on the reference rows")
-        columns = [model.features[index] for index in model.used_features]
-        return cls(columns, model.training_info[SUMMARY_KEY], model.session_time_zone)
+        return cls(model.input_columns, model.training_info[SUMMARY_KEY], model.session_time_zone)
 
     @classmethod
-    def from_group_column(cls, model: GroupedModel) -> DriftDetector:
+    def from_group_column(cls, model_set: ModelSet) -> DriftDetector:
         """The column's categories are the group keys, so a row without a model is unseen or missing."""
-        row_counts = (group.training_info.get("rows_used", 0) for group in model.models)
-        counts = dict(zip(model.keys, row_counts, strict=True))
+        row_counts = (group.training_info.get("rows_used", 0) for group in model_set.models)
+        counts = dict(zip(model_set.keys, row_counts, strict=True))
         missing_count = counts.pop(None, 0)
-        column = model.key_column
+        column = model_set.key_column
         entry = FeatureSummary(list(counts), [*counts.values(), 0], missing_count).format_entry(column)
-        return cls([column], {column.name: entry}, model.session_time_zone)
+        return cls([column], {column.name: entry}, model_set.session_time_zone)
 
     def append_chunk(self, chunk: Chunk) -> None:
         with self._lock:

@@ -15,6 +15,7 @@ from duckdb_tree.evaluation.metrics import Targets, choose_positive_class
 from duckdb_tree.evaluation.target_reader import TargetReader
 from duckdb_tree.model.arguments import find_requested_class
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.output import LEAF_MEAN
 from duckdb_tree.prediction.predictor import Predictor
 from duckdb_tree.runtime.jit import Array, jit_holding_gil
 
@@ -29,7 +30,8 @@ class Evaluator(ABC):
         self._model = model
         self._target_reader = TargetReader(model, weight)
         self._predictor: Predictor | None = None
-        self._reader_lock, self._lock = threading.Lock(), threading.Lock()  # the second is for the subclass's sums
+        self._reader_lock = threading.Lock()
+        self._lock = threading.Lock()  # for the subclass's sums
 
     @abstractmethod
     def append_chunk(self, chunk: Chunk) -> None: ...
@@ -63,10 +65,9 @@ class ProbabilityEvaluator(LeafEvaluator):
 
     def __init__(self, model: Model, weight: Any) -> None:
         super().__init__(model, weight)
-        shape = len(model.classes), model.nodes.node_count
         self._row_count = 0
-        is_plain_tree = model.tree_count == 1 and not model.boosting and not model.naive_bayes
-        self._leaf_weights = np.zeros(shape if is_plain_tree and math.prod(shape) <= _MAX_LEAF_WEIGHT_COUNT else (0, 0))
+        shape = (len(model.classes), model.nodes.node_count) if _can_sum_by_leaf(model) else (0, 0)
+        self._leaf_weights = np.zeros(shape)
 
     @abstractmethod
     def _add_rows(self, targets: Targets, probabilities: Array, classes: Array) -> None:
@@ -107,6 +108,11 @@ class ProbabilityEvaluator(LeafEvaluator):
         self._add_rows(targets, nodes.take_outputs(leaves), nodes.predicted_class[leaves].astype(np.uint32))
 
 
+def _can_sum_by_leaf(model: Model) -> bool:
+    is_plain_tree = model.tree_count == 1 and model.output == LEAF_MEAN
+    return is_plain_tree and len(model.classes) * model.nodes.node_count <= _MAX_LEAF_WEIGHT_COUNT
+
+
 def find_positive_class(model: Model, label: str | None) -> int | None:
     """Return the class index of `label` or, by default, of the rarer of two classes."""
     if label is None and (trained_label := model.training_info["options"].get("label")):
@@ -115,28 +121,6 @@ def find_positive_class(model: Model, label: str | None) -> int | None:
     if label is None:
         return choose_positive_class(model.count_training_classes().tolist())
     return find_requested_class(model, label)
-
-
-def get_prior(model: Model) -> Array | None:
-    """Return the float64 class frequencies, or the mean, of the training rows. An imported model has none."""
-    if "prior" in model.training_info:
-        return np.array(model.training_info["prior"], np.float64)
-    if model.boosting:
-        return None
-    nodes = model.nodes  # of a stream tree, or of format 1
-    if model.is_regression:
-        return nodes.value[nodes.roots].mean(keepdims=True)
-    if model.training_info["options"].get("class_weight"):
-        return model.count_training_classes() / nodes.row_count[nodes.roots].sum()
-    return nodes.take_frequencies(nodes.roots).mean(axis=0)
-
-
-def get_baseline_prediction(model: Model) -> float | None:
-    """Return the best constant prediction of a regression model's training rows, under its own loss."""
-    if model.boosting and not model.loss.predicts_mean and not model.is_imported:
-        return model.boosting.baseline[0]
-    prior = get_prior(model)
-    return None if prior is None else prior.item()
 
 
 def apply_threshold(probabilities: Array, positive_class: int | None, threshold: float) -> Array:

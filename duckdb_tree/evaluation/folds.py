@@ -38,7 +38,8 @@ def assign_periods(sorted_values: Array, values: Array, fold_count: int, out: Ar
     `sorted_values` is a scratch buffer of the same shape. Equal values stay together, and NaN is the earliest.
     """
     np.fmax(values, -np.inf, out=sorted_values).sort()
-    row_count, last_starts = len(values), [len(values)]  # the starts of the last runs of equal values, descending
+    row_count = len(values)
+    last_starts = [row_count]  # the starts of the last runs of equal values, descending
     while len(last_starts) <= fold_count:
         last_starts.append(int(sorted_values.searchsorted(sorted_values[last_starts[-1] - 1])))
         if not last_starts[-1]:
@@ -62,7 +63,9 @@ def _assign_round_robin(sort_keys: Array, labels: Array, fold_count: int, next_f
         next_folds[labels[row]] += 1
     offset = 0
     for label in range(len(next_folds)):  # each class starts where the previous one ends, to balance the fold sizes
-        next_folds[label], offset = offset % fold_count, offset + next_folds[label]
+        class_size = next_folds[label]
+        next_folds[label] = offset % fold_count
+        offset += class_size
     for key in sort_keys:
         label = labels[key & ROW_INDEX_MASK]
         out[key & ROW_INDEX_MASK] = next_folds[label]

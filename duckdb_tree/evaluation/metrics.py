@@ -91,7 +91,8 @@ class ClassificationMetrics:
         if positive_class is not None:
             metrics["bias"] = self._calibration_sums.sum() / total_weight
             curve = self._scores.compute_curve()
-            metrics["auc"], metrics["average_precision"] = curve.compute_auc(), curve.compute_average_precision()
+            metrics["auc"] = curve.compute_auc()
+            metrics["average_precision"] = curve.compute_average_precision()
             metrics["precision"] = divide_or_none(correct[positive_class], predicted[positive_class])
             metrics["recall"] = divide_or_none(correct[positive_class], actual[positive_class])
         return metrics

@@ -10,8 +10,6 @@ from duckdb_tree.evaluation.evaluator import (
     ProbabilityEvaluator,
     apply_threshold,
     find_positive_class,
-    get_baseline_prediction,
-    get_prior,
     parse_threshold,
 )
 from duckdb_tree.evaluation.metrics import ClassificationMetrics, RegressionMetrics, Targets
@@ -33,7 +31,7 @@ class _ClassificationEvaluator(ProbabilityEvaluator):
         super().__init__(model, weight)
         self._positive_class = positive_class
         self._threshold = threshold
-        self._metrics = ClassificationMetrics(model.classes, get_prior(model), positive_class)
+        self._metrics = ClassificationMetrics(model.classes, model.compute_prior(), positive_class)
 
     def _add_rows(self, targets: Targets, probabilities: Array, classes: Array) -> None:
         if self._threshold is not None:
@@ -48,7 +46,9 @@ class _ClassificationEvaluator(ProbabilityEvaluator):
 class _RegressionEvaluator(LeafEvaluator):
     def __init__(self, model: Model, weight: Any) -> None:
         super().__init__(model, weight)
-        self._metrics = RegressionMetrics(get_prior(model), model.loss, get_baseline_prediction(model))
+        self._metrics = RegressionMetrics(
+            model.compute_prior(), model.loss, model.output.compute_baseline_prediction(model)
+        )
 
     def append_chunk(self, chunk: Chunk) -> None:
         predictor, targets, rows = self._prepare_chunk(chunk)

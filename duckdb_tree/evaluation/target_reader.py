@@ -17,7 +17,7 @@ from duckdb_tree.data.label_spellings import normalize_label
 from duckdb_tree.errors import TreeError, format_list
 from duckdb_tree.evaluation.metrics import Targets
 from duckdb_tree.limits import MAX_CLASSES
-from duckdb_tree.model.model import Model
+from duckdb_tree.model.signature import ModelSignature
 from duckdb_tree.options import Options
 from duckdb_tree.runtime.jit import Array
 
@@ -27,7 +27,11 @@ MAX_WEIGHT = 1e100  # as in training. The product of two sums of weights stays f
 class TargetReader:
     """Not thread-safe."""
 
-    def __init__(self, model: Model, weight: Any) -> None:
+    def __init__(self, model: ModelSignature, weight: Any) -> None:
+        if not model.kind_spec.output_class.is_supervised:
+            raise TreeError(
+                f"a model of kind {model.kind!r} has no target to evaluate", "use predict or predict_explain"
+            )
         self.labels = list(model.classes)  # followed by the labels that were unseen in training
         self._model = model
         self._weight_name = Options.parse_arguments({"weight": weight}).weight
@@ -104,7 +108,7 @@ class TargetReader:
 
     def _bind_field(self, fields: list[Field]) -> Field:
         model = self._model
-        feature_names = [feature.name for feature in self._model.features]
+        feature_names = [column.name for column in (*model.features, *model.input_columns)]
         index = find_column(model.target.name, fields, role="the model's target", reserved_names=feature_names)
         field = fields[index] = fields[index].resolve_sign(model.target)
         is_same_category = field.type_category is model.target.type_category
@@ -115,8 +119,12 @@ class TargetReader:
         )
         if not is_readable and not field.is_null_type:
             raise self._create_type_error(field)
-        indices = [index] if self._weight_name is None else [index, _find_weight(self._weight_name, fields)]
-        self._column_views = create_column_views(fields, indices, [not model.is_regression, False][: len(indices)])
+        indices = [index]
+        is_categorical = [not model.is_regression]
+        if self._weight_name is not None:
+            indices.append(_find_weight(self._weight_name, fields))
+            is_categorical.append(False)
+        self._column_views = create_column_views(fields, indices, is_categorical)
         return field
 
     def _resolve_class(self, text: str, field: Field) -> int:

@@ -17,7 +17,6 @@ from duckdb_tree.inspection.schemas import EXPLANATION_TYPE
 from duckdb_tree.inspection.shapley import ShapleyAttribution
 from duckdb_tree.model.arguments import find_requested_class
 from duckdb_tree.model.model import Model
-from duckdb_tree.prediction.grouped import GroupedPredictor
 from duckdb_tree.prediction.predictor import Predictor
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.jit import Array
@@ -48,20 +47,19 @@ class Explainer:
     def __init__(self, predictor: Predictor) -> None:
         self.predictor = predictor
         self._sums = LeafSums(predictor)
-        self._model, self._models = model, models = predictor.model, self._sums.models
-        names = [model.features[index].name for index in model.used_features]
+        self._signature = predictor.signature
+        self._models = models = predictor.group_models
+        names = [self._signature.features[index].name for index in self._signature.used_features]
         self._feature_names = pa.array(names, pa.string())
         self._group_inputs = _list_group_inputs(models, names)
         self._input_counts = (self._group_inputs >= 0).sum(axis=1)
-        # A stream tree's leaves adopt and drop naive Bayes as it learns, which must not change the method.
-        is_adaptive = model.training_info["options"].get("leaves") == "adaptive"
-        self._has_naive_bayes = bool(model.naive_bayes) or model.kind == "nbtree" or is_adaptive
-        self._scales = pa.array(map(_get_scale, models), pa.string())
-        self._is_single_tree = np.array([own.tree_count == 1 for own in models])
+        self._has_naive_bayes = any(map(_may_have_naive_bayes, models))
+        self._scales = pa.array([model.output.get_scale(model) for model in models], pa.string())
+        self._is_single_tree = np.array([model.tree_count == 1 for model in models])
         if self._is_single_tree.any():
-            self._node_ids = np.concatenate([own.node_ids for own in models])
-            self._first_nodes = np.cumsum([0, *(own.nodes.node_count for own in models)])
-            self._rules = np.full(model.nodes.node_count, None)
+            self._node_ids = np.concatenate([model.node_ids for model in models])
+            self._first_nodes = np.cumsum([0, *(model.nodes.node_count for model in models)])
+            self._rules = np.full(predictor.nodes.node_count, None)
             self._lacks_rules = self._is_single_tree.copy()
         self._attributions: dict[str, Attribution] = {}
         self._lock = threading.Lock()
@@ -87,17 +85,15 @@ class Explainer:
             return pa.array([], EXPLANATION_TYPE)
         if (classes == _PREDICTED_CLASS).any():
             classes = np.where(classes == _PREDICTED_CLASS, predictor.predict_classes(chunk), classes)
-        groups = np.zeros(row_count, np.int64)
-        if isinstance(predictor, GroupedPredictor):
-            groups = predictor.router.find_groups(chunk)
+        groups = predictor.find_groups(chunk)
         sums, has_sum = self._sums.find_sums(groups, classes)
         groups[~has_sum] = 0
         methods[~has_sum] = -1
         baselines, contributions = self._attribute_sums(chunk, sums, methods, context or ExecutionContext())
 
-        model = self._model
+        signature = self._signature
         leaves = self._find_leaves(chunk, groups, has_sum & self._is_single_tree[groups])
-        labels = pa.nulls(row_count, pa.string()) if model.is_regression else model.class_labels.take(classes)
+        labels = pa.nulls(row_count, pa.string()) if signature.is_regression else signature.class_labels.take(classes)
         maps = self._create_maps(contributions, groups, np.minimum(entry_counts, self._input_counts[groups]))
         arrays = [*leaves, labels, pa.array(baselines), maps, self._scales.take(groups)]
         explanations = pa.StructArray.from_arrays(arrays, type=EXPLANATION_TYPE)
@@ -144,7 +140,8 @@ class Explainer:
         """Keep each row's `entry_counts` greatest magnitudes, in falling order. Ties keep the order of the features."""
         sort_keys = -np.abs(contributions)
         inputs = self._group_inputs[groups]
-        if is_grouped := isinstance(self.predictor, GroupedPredictor):
+        is_grouped = len(self._models) > 1  # each group has its own inputs, in its own order
+        if is_grouped:
             sort_keys = np.where(inputs < 0, np.inf, np.take_along_axis(sort_keys, inputs, axis=1))
         order = sort_keys.argsort(axis=1, kind="stable")[:, : entry_counts.max()]
         if is_grouped:
@@ -156,9 +153,9 @@ class Explainer:
 
     def _parse_label(self, label: str | None) -> int:
         """Return the class to explain, or 0 for regression."""
-        if (class_index := find_requested_class(self._model, label)) is not None:
+        if (class_index := find_requested_class(self._signature, label)) is not None:
             return class_index
-        return 0 if self._model.is_regression else _PREDICTED_CLASS
+        return 0 if self._signature.is_regression else _PREDICTED_CLASS
 
     def _parse_method(self, method: str | None) -> int:
         """Return an index into _METHODS."""
@@ -193,17 +190,17 @@ def _apply_bounds(min_values: Array, max_values: Array, baselines: Array, contri
 
 def _list_group_inputs(models: list[Model], input_names: list[str]) -> Array:
     """Return int16 (group_count, max_input_count): the inputs that each group uses, in its own order, and then -1."""
-    index_by_name = {name: index for index, name in reversed(list(enumerate(input_names)))}  # the key may repeat a name
+    index_by_name = {name: index for index, name in enumerate(input_names)}
     inputs = np.full((len(models), max(len(model.used_features) for model in models)), -1, np.int16)
     for row, model in zip(inputs, models, strict=True):
         row[: len(model.used_features)] = [index_by_name[model.features[i].name] for i in model.used_features.tolist()]
     return inputs
 
 
-def _get_scale(model: Model) -> str:
-    if model.boosting:
-        return "value" if model.boosting.link == "identity" else "raw_score"
-    return "value" if model.is_regression else "probability"
+def _may_have_naive_bayes(model: Model) -> bool:
+    # A stream tree's leaves adopt and drop naive Bayes as it learns, which must not change the method.
+    is_adaptive = model.training_info["options"].get("leaves") == "adaptive"
+    return bool(model.naive_bayes) or model.kind_spec.splits_for_naive_bayes or is_adaptive
 
 
 def _parse_row_argument(argument: RowArgument, parse_value: Callable[[Any], int], row_count: int) -> Array:

@@ -4,6 +4,7 @@ import math
 import re
 
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.raw_scores import RawScores
 
 _UNPRINTABLE_PATTERN = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 _MAX_DIGITS = 15  # significant digits
@@ -28,12 +29,10 @@ def escape_unprintable(text: str) -> str:
 def format_title(model: Model, root: int) -> str:
     nodes = model.nodes
     tree_index = model.nodes.tree_index[root]
-    name = "NBTree" if model.kind == "nbtree" else "Tree"
+    name = model.kind_spec.tree_name
     is_in_tree = nodes.tree_index == tree_index
-    if model.boosting:
-        name = f"Tree {model.tree_ids[tree_index]} in a boosted model of {model.tree_count:,}"
-    elif model.tree_count > 1:
-        name = f"Tree {model.tree_ids[tree_index]} in a forest of {model.tree_count:,}"
+    if model.tree_count > 1 or model.output.has_score_terms:
+        name = f"Tree {model.tree_ids[tree_index]} in a {model.output.ensemble_name} of {model.tree_count:,}"
     leaf_count = format_count(int((nodes.child_count[is_in_tree] == 0).sum()), "leaf", "leaves")
     return f"{name} for {model.target.name}: {leaf_count}, depth {nodes.depth[is_in_tree].max()}"
 
@@ -46,16 +45,18 @@ def format_node_size(model: Model, node: int) -> str:
 
 def format_score_note(model: Model, root: int) -> str:
     """Name the raw score that a boosted tree adds to."""
-    assert model.boosting
+    output = model.output
+    assert isinstance(output, RawScores)
     subject = f" of class {model.classes[model.nodes.predicted_class[root]]}" if model.classes else ""
-    baseline = _format_number(model.boosting.baseline[model.tree_scores[model.nodes.tree_index[root]]], 4)
-    return f"Adds to the raw score{subject} (link {model.boosting.link}, baseline {baseline})"
+    baseline = _format_number(output.baseline[model.tree_scores[model.nodes.tree_index[root]]], 4)
+    return f"Adds to the raw score{subject} (link {output.link}, baseline {baseline})"
 
 
 def format_addition(model: Model, node: int) -> str:
     """Format the `value` of a boosted tree's node, with its sign."""
     value = model.nodes.value.item(node)
-    return "+" * (value >= 0) + _format_number(value + 0.0, 4)
+    sign = "-" if value < 0 else "+"
+    return sign + _format_number(abs(value), 4)
 
 
 def format_mean_and_std(model: Model, node: int, root: int) -> tuple[str, str]:

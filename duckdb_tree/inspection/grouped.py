@@ -1,4 +1,4 @@
-"""Text and SVG of a GroupedModel: one group's tree below another's, each under the condition that names its group."""
+"""Text and SVG of a ModelSet: one group's tree below another's, each under the condition that names its group."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,26 +8,33 @@ from duckdb_tree.inspection.formatting import escape_unprintable, format_count
 from duckdb_tree.inspection.node_labels import wrap_text
 from duckdb_tree.inspection.svg import render_svg
 from duckdb_tree.inspection.text import export_text
-from duckdb_tree.model.grouped import GroupedModel, format_group, name_group_in_errors
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.model_set import ModelSet, format_group
 
 _MAX_DRAWN_GROUPS = 20
-_MARGIN, _HEADING_HEIGHT, _HEADING_FONT_SIZE = 20, 40, 18  # pixels
+# In pixels:
+_MARGIN = 20
+_HEADING_HEIGHT = 40
+_HEADING_FONT_SIZE = 18
 
 
-def export_grouped_text(model: GroupedModel, tree_id: Any = None) -> str:
-    sections = _export_groups(model, model.select_groups(tree_id=tree_id), lambda group: export_text(group, tree_id))
+def export_grouped_text(model_set: ModelSet, tree_id: Any = None) -> str:
+    sections = _export_groups(
+        model_set, model_set.select_groups(tree_id=tree_id), lambda group: export_text(group, tree_id)
+    )
     return "\n\n".join(f"{heading}\n{text}" for heading, text in sections)
 
 
-def export_grouped_svg(model: GroupedModel, tree_id: Any = None, max_depth: Any = None) -> str:
-    groups = model.select_groups(tree_id=tree_id)
-    sections = _export_groups(model, groups[:_MAX_DRAWN_GROUPS], lambda group: render_svg(group, tree_id, max_depth))
+def export_grouped_svg(model_set: ModelSet, tree_id: Any = None, max_depth: Any = None) -> str:
+    groups = model_set.select_groups(tree_id=tree_id)
+    sections = _export_groups(
+        model_set, groups[:_MAX_DRAWN_GROUPS], lambda group: render_svg(group, tree_id, max_depth)
+    )
     first_image = sections[0][1]
     width = max(float(image.attrib["width"]) for _, image in sections)
     height = 0.0
     svg = Element("svg", first_image.attrib)
-    SubElement(svg, "title").text = escape_unprintable(f"A tree for each {model.key_column.name}")
+    SubElement(svg, "title").text = escape_unprintable(f"A tree for each {model_set.key_column.name}")
     SubElement(svg, "rect", width="100%", height="100%", fill="white")
 
     def add_heading(text: str, top: float) -> None:
@@ -48,11 +55,10 @@ def export_grouped_svg(model: GroupedModel, tree_id: Any = None, max_depth: Any 
 
 
 def _export_groups[Result](
-    model: GroupedModel, groups: list[int], export: Callable[[Model], Result]
+    model_set: ModelSet, groups: list[int], export: Callable[[Model], Result]
 ) -> list[tuple[str, Result]]:
-    sections = []
-    for group in groups:
-        with name_group_in_errors(model.key_column, key := model.keys[group]):
-            heading = escape_unprintable(f"Group {format_group(model.key_column, key)}")
-            sections.append((heading, export(model.models[group])))
-    return sections
+    """Return each group's heading and export."""
+    return [
+        (escape_unprintable(f"Group {format_group(model_set.key_column, key)}"), result)
+        for key, result in model_set.map_groups(export, groups).items()
+    ]

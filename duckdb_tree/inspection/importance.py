@@ -25,14 +25,16 @@ def compute_feature_importance(model: Model) -> pa.RecordBatch:
     gains = np.bincount(nodes.parent + 1, decreases, nodes.node_count + 1)[splits + 1].clip(0)
 
     tree_gains = np.bincount(nodes.tree_index[splits], gains)[nodes.tree_index[splits]]
-    if model.kind in ("tree", "forest") and model.training_info["options"].get("prune") not in ("mdl", "pessimistic"):
+    if model.kind_spec.has_chance_splits and model.training_info["options"].get("prune") not in ("mdl", "pessimistic"):
         gains = gains * _compute_chance_discounts(model, splits)  # those two methods have removed the chance splits
-    is_normalized = (tree_gains > 0) & (model.boosting is None)  # later boosted trees matter less than earlier ones
-    importances = np.bincount(nodes.feature[splits], gains / np.where(is_normalized, tree_gains, 1), feature_count)
-    if (leaves := model.naive_bayes) and model.kind == "nbtree":  # its impurity is also in bits
+    total_gain = gains.sum()
+    if not model.output.has_score_terms:  # later boosted trees matter less than earlier ones
+        gains = gains / np.where(tree_gains > 0, tree_gains, 1)
+    importances = np.bincount(nodes.feature[splits], gains, feature_count)
+    if (leaves := model.naive_bayes) and model.kind_spec.splits_for_naive_bayes:
         table_weights = nodes.weight[leaves.nodes].repeat(leaves.table_counts)
         table_gains = compute_mutual_information(leaves, nodes.take_frequencies(leaves.nodes)) * table_weights
-        importances = importances * gains.sum() + np.bincount(leaves.feature, table_gains, feature_count)
+        importances = importances * total_gain + np.bincount(leaves.feature, table_gains, feature_count)
     importances = importances / (importances.sum() or 1.0)
 
     order = np.argsort(-importances, kind="stable")
@@ -53,7 +55,7 @@ def _compute_chance_discounts(model: Model, splits: Array) -> Array:
     decreases = np.bincount(nodes.parent + 1, sample.weight * (impurity[nodes.parent] - impurity), nodes.node_count + 1)
     chi_squared = decreases[splits + 1].clip(0) * sample.rows_per_weight[splits]
     chi_squared *= 2 * np.log(2) if nodes.class_count else 1 / np.where(impurity[splits] > 0, impurity[splits], np.inf)
-    if model.kind == "forest":
+    if model.kind_spec.is_bootstrapped:
         chi_squared /= 2  # a bootstrap sample has twice the variance of independent rows
 
     thresholds = np.unique((features + 1j * np.nan_to_num(nodes.threshold[splits]))[:_THRESHOLD_SAMPLE_SIZE])

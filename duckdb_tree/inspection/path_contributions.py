@@ -19,20 +19,23 @@ class PathAttribution:
     def __init__(self, predictor: Predictor, sums: LeafSums) -> None:
         self._predictor = predictor
         self._sums = sums
-        self._model = model = predictor.model
-        self._split_inputs = model.used_features.searchsorted(model.nodes.feature)  # indices into used_features
+        self._signature = predictor.signature
+        self._nodes = predictor.nodes
+        self._naive_bayes = predictor.group_models[0].naive_bayes  # a model that has them has no groups
+        self._split_inputs = self._signature.used_features.searchsorted(
+            self._nodes.feature
+        )  # indices into used_features
 
     def attribute_sums(self, chunk: Chunk, sums: Array, context: ExecutionContext) -> tuple[Array, Array]:
         """See `Attribution`. It is too fast to gain from further threads."""
-        model = self._model
         leaves = self._predictor.predict_leaves(chunk)
         baselines = np.zeros(len(chunk))
-        contributions = np.zeros((len(chunk), len(model.used_features)))
-        arrays = leaves, self._sums.trees, model.nodes.parent, self._split_inputs, baselines, contributions
+        contributions = np.zeros((len(chunk), len(self._signature.used_features)))
+        arrays = leaves, self._sums.trees, self._nodes.parent, self._split_inputs, baselines, contributions
         for partial_sums, node_values in self._iter_partial_sums(sums):
             _add_path_contributions(partial_sums, node_values, *arrays)
         tables = self._predictor.compiled_model.likelihood_tables
-        if tables and len(tables.keys) and len(model.classes) > 1:
+        if tables and len(tables.keys) and len(self._signature.classes) > 1:
             leaf_indices = tables.leaf_index_by_node[leaves[:, 0]]
             mask = leaf_indices >= 0
             log_priors = tables.log_priors[leaf_indices[mask]]
@@ -43,21 +46,23 @@ class PathAttribution:
 
     def _iter_partial_sums(self, sums: Array) -> Iterator[tuple[Array, Array]]:
         """Yield `sums` with the values of all nodes if those are stored, and otherwise restricted to each tree."""
-        nodes = self._model.nodes
-        if self._sums.node_values is not None and not self._model.naive_bayes:
+        nodes = self._nodes
+        if self._sums.node_values is not None and not self._naive_bayes:
             yield sums, self._sums.node_values
             return
         sums = sums.copy()
         for tree, (start, stop) in enumerate(pairwise([*nodes.roots.tolist(), nodes.node_count])):
-            sums["tree_start"], sums["tree_stop"], sums["value_offset"] = tree, tree + 1, -start * nodes.class_count
+            sums["tree_start"] = tree
+            sums["tree_stop"] = tree + 1
+            sums["value_offset"] = -start * nodes.class_count
             yield sums, self._take_outputs(np.arange(start, stop)).ravel()
 
     def _take_outputs(self, nodes: Array) -> Array:
         """The path accounts for a naive Bayes leaf's prior, and its likelihood tables for the remainder."""
-        outputs = self._model.nodes.take_outputs(nodes)
-        if leaves := self._model.naive_bayes:
+        outputs = self._nodes.take_outputs(nodes)
+        if leaves := self._naive_bayes:
             priors = np.exp(log_softmax(leaves.log_priors[np.isin(leaves.nodes, nodes)]))
-            fraction = self._model.nodes.uniform_fraction
+            fraction = self._nodes.uniform_fraction
             outputs[np.isin(nodes, leaves.nodes)] = priors * (1 - fraction) + fraction / priors.shape[1]
         return outputs
 

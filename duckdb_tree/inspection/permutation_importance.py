@@ -21,8 +21,11 @@ from duckdb_tree.runtime.hashing import combine_hash_float
 from duckdb_tree.runtime.jit import Array, jit_kernel
 from duckdb_tree.runtime.sorting import ROW_INDEX_MASK, sort_rows
 
-_MIN_SHUFFLED_ROWS, _MAX_PERMUTATION_COUNT = 100_000, 20  # fewer rows are shuffled repeatedly, to average out chance
-_ACTUAL, _WEIGHT = -2, -1  # the stored columns that follow the model's inputs
+_MIN_SHUFFLED_ROWS = 100_000  # fewer rows are shuffled repeatedly, to average out chance
+_MAX_PERMUTATION_COUNT = 20
+# The stored columns that follow the model's inputs.
+_ACTUAL = -2
+_WEIGHT = -1
 
 
 class PermutationImportance(Evaluator):
@@ -32,23 +35,22 @@ class PermutationImportance(Evaluator):
         super().__init__(model, weight)
         self._context = context
         self._seed = Options.parse_arguments({"seed": seed}).seed
-        self._inputs = [model.features[index] for index in model.used_features]
+        self._inputs = model.input_columns
         self._dictionary = CategoryDictionary(len(self._inputs), context.allocate_array)
         # float64 (column_count, capacity), with categories as their indices in the dictionary
         self._columns = np.empty((len(self._inputs) + 2, 0))
         self._row_count = 0
 
     def append_chunk(self, chunk: Chunk) -> None:
-        predictor, (actual, weights), rows = self._prepare_chunk(chunk)
-        predictor.binding.check_chunk(chunk)
-        chunk.bind_column_views(views := predictor.binding.column_views.copy())
+        predictor, targets, rows = self._prepare_chunk(chunk)
+        views = predictor.bind_input_views(chunk)
         with self._lock:
-            columns = self._append_rows(len(actual))
+            columns = self._append_rows(len(targets.actual))
             for index in range(len(views)):
                 columns[index] = self._dictionary.encode_view(index, views[index:], len(chunk))[rows]
             # The indices of unseen classes depend on row order, and their loss does not.
-            columns[_ACTUAL] = np.minimum(actual, len(self._model.classes) or np.inf)
-            columns[_WEIGHT] = weights
+            columns[_ACTUAL] = np.minimum(targets.actual, len(self._model.classes) or np.inf)
+            columns[_WEIGHT] = targets.weights
 
     def compute_result(self) -> pa.RecordBatch:
         """Return importances in descending order, or NULLs if there are no rows."""
@@ -105,11 +107,11 @@ class PermutationImportance(Evaluator):
             actual = columns[_ACTUAL].take(rows)
             weights = columns[_WEIGHT].take(rows)
             increases = np.empty(len(inputs))
-            losses = _compute_losses(predictor, inputs, actual)
+            losses = _compute_losses(model, predictor, inputs, actual)
             for index in range(len(inputs)):
                 context.raise_if_cancelled()
                 shuffled = [*inputs[:index], take_input(index, donors), *inputs[index + 1 :]]
-                increases[index] = (weights * (_compute_losses(predictor, shuffled, actual) - losses)).sum()
+                increases[index] = (weights * (_compute_losses(model, predictor, shuffled, actual) - losses)).sum()
             context.progress = batch_index / len(batches)
             return increases
 
@@ -129,9 +131,9 @@ class PermutationImportance(Evaluator):
         return order
 
 
-def _compute_losses(predictor: Predictor, inputs: list[pa.Array], actual: Array) -> Array:
-    values = predictor.predict_values(create_chunk(predictor.model, inputs, len(actual)))
-    return predictor.model.loss.compute_metric(actual, values)
+def _compute_losses(model: Model, predictor: Predictor, inputs: list[pa.Array], actual: Array) -> Array:
+    values = predictor.predict_values(create_chunk(model, inputs, len(actual)))
+    return model.loss.compute_metric(actual, values)
 
 
 @jit_kernel

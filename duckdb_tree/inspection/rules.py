@@ -19,7 +19,7 @@ def extract_rules(model: Model, label: str | None = None, tree_id: Any = None) -
     """Return a row for each leaf. Its statistics are for `label`, or by default for the leaf's predicted class."""
     if tree_id is None and model.tree_count > 1:
         hint = t"select one, as in {Argument('tree_id', 0)}"
-        ensemble = "has" if model.boosting else "is a forest of"
+        ensemble = "has" if model.output.has_score_terms else "is a forest of"
         raise TreeError(f"the model {ensemble} {model.tree_count:,} trees", hint)
     root = find_requested_root(model, tree_id)
     class_index = find_requested_class(model, label)

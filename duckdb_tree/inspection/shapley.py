@@ -29,9 +29,9 @@ class ShapleyAttribution:
 
     def __init__(self, predictor: Predictor, sums: LeafSums) -> None:
         self._predictor = predictor
-        self._model = predictor.model
+        self._nodes = predictor.nodes
         self._sums = sums
-        nodes = self._model.nodes
+        nodes = self._nodes
         compiled = predictor.compiled_model
         left_fractions = np.empty(nodes.node_count)
         leaf_probabilities = np.empty(nodes.node_count)
@@ -56,7 +56,7 @@ class ShapleyAttribution:
         """See `Attribution`. Rows with the same sum share tiles."""
         inputs = self._read_inputs(chunk)
         dense_values = self._sums.node_values
-        nodes = self._model.nodes
+        nodes = self._nodes
         baselines = np.empty(len(chunk))
         contributions = np.empty((len(chunk), len(inputs)))
 
@@ -90,7 +90,7 @@ class ShapleyAttribution:
 
     def _iter_partial_sums(self, sums: Array) -> Iterator[Array]:
         """Yield `sums` restricted to consecutive ranges of trees, each of about _MAX_NODES_PER_CALL nodes."""
-        nodes = self._model.nodes
+        nodes = self._nodes
         trees_per_call = max(_MAX_NODES_PER_CALL * len(nodes.roots) // nodes.node_count, 1)
         max_tree_count = (sums["tree_stop"] - sums["tree_start"]).max()
         for offset in range(0, max_tree_count, trees_per_call):
@@ -101,15 +101,14 @@ class ShapleyAttribution:
 
     def _read_inputs(self, chunk: Chunk) -> Array:
         """Return float64 (input_count, row_count)."""
-        binding = self._predictor.binding
-        binding.check_chunk(chunk)
-        chunk.bind_column_views(views := binding.column_views.copy())
-        _read_columns(self._predictor.compiled_model, views, inputs := np.empty((len(views), len(chunk))))
+        views = self._predictor.bind_input_views(chunk)
+        inputs = np.empty((len(views), len(chunk)))
+        _read_columns(self._predictor.compiled_model, views, inputs)
         return inputs
 
     def _compute_class_probabilities(self, class_index: int) -> Array:
         """Return float64 (node_count,): a column of `Tree.outputs`, without computing the others."""
-        nodes = self._model.nodes
+        nodes = self._nodes
         # Merging all other classes into one changes only the uniform term, which is constant in each tree.
         frequencies = nodes.class_frequencies
         probabilities = np.empty((nodes.node_count, 2))

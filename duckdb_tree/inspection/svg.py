@@ -100,7 +100,7 @@ class _SvgRenderer:
         if not self._nodes.class_count:
             min_mean, max_mean = (format_mean_and_std(model, self._nodes_by_mean[i], self._root)[0] for i in (0, -1))
             legend = f"Mean ± standard deviation. Bars run from {min_mean} to {max_mean}."
-            if model.boosting:
+            if model.output.has_score_terms:
                 max_width = (image_width - 2 * _MARGIN) / _FONT_SIZE
                 [legend] = wrap_text(formatting.format_score_note(model, self._root), max_width)
             _add_element(self._svg, "text", legend, x=_MARGIN, y=y, fill=_MUTED_COLOR)
@@ -182,7 +182,7 @@ class _SvgRenderer:
 
     def _draw_prediction(self, card: Element, node: int, y: float) -> None:
         model = self._model
-        if model.boosting:
+        if model.output.has_score_terms:
             _add_element(card, "text", formatting.format_addition(model, node), x=_PADDING, y=y)
             return
         if model.is_regression:

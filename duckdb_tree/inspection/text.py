@@ -19,7 +19,7 @@ def export_text(model: Model, tree_id: Any = None) -> str:
     naive_bayes_notes = formatting.format_naive_bayes_notes(model)
     preorder = list(model.nodes.iter_preorder(root))
     lines = [formatting.format_title(model, root), *_format_skipped_data(model.training_info)]
-    if model.boosting:
+    if model.output.has_score_terms:
         lines.append(formatting.format_score_note(model, root))
     frequencies = _compute_predicted_frequencies(model.nodes.slice_nodes(root, root + len(preorder))).tolist()
     prefixes = {root: ("", "")}  # the prefix of a node's own line, and that of its descendants' lines
@@ -48,7 +48,7 @@ def _compute_predicted_frequencies(tree: Tree) -> Array:
 
 def _format_prediction(model: Model, node: int, root: int, frequency: float) -> str:
     row_count = formatting.format_node_size(model, node)
-    if model.boosting:
+    if model.output.has_score_terms:
         return f"{formatting.format_addition(model, node)} ({row_count})"
     if model.is_regression:
         mean, std = formatting.format_mean_and_std(model, node, root)
@@ -60,7 +60,9 @@ def _format_prediction(model: Model, node: int, root: int, frequency: float) -> 
 def _format_skipped_data(training_info: dict[str, Any]) -> list[str]:
     row_count = training_info["rows_skipped"]
     reason_by_column = training_info["skipped_columns"]
-    reason = "a missing target" + ", or a missing or zero weight" * bool(training_info["options"].get("weight"))
+    reason = "a missing target"
+    if training_info["options"].get("weight"):
+        reason += ", or a missing or zero weight"
     lines = [f"Skipped {format_count(row_count, 'row')} with {reason}"] if row_count else []
     return lines + [f"Skipped column {name}: {reason}" for name, reason in reason_by_column.items()]
 

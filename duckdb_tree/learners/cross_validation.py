@@ -12,7 +12,6 @@ from duckdb_tree.data.casts import canonicalize_label
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.errors import Argument, TreeError, format_list
 from duckdb_tree.evaluation.decoded_rows import accept_decoded_numbers, create_chunk, encode_numbers, split_into_batches
-from duckdb_tree.evaluation.evaluator import get_baseline_prediction, get_prior
 from duckdb_tree.evaluation.folds import assign_periods
 from duckdb_tree.evaluation.metrics import ClassificationMetrics, RegressionMetrics, Targets, choose_positive_class
 from duckdb_tree.evaluation.schemas import FOLD_METRICS_SCHEMA
@@ -157,12 +156,12 @@ def _evaluate_fold(
         expanded[..., class_indices] = values
         return expanded
 
-    prior = expand_classes(get_prior(model))
+    prior = expand_classes(model.compute_prior())
     metrics: ClassificationMetrics | RegressionMetrics
     if classes:
         metrics = ClassificationMetrics(classes, prior, positive_class)
     else:
-        metrics = RegressionMetrics(prior, model.loss, get_baseline_prediction(model))
+        metrics = RegressionMetrics(prior, model.loss, model.output.compute_baseline_prediction(model))
     features = [Column(item.name, "VARCHAR", True) if item.is_categorical else item for item in model.features]
     model = accept_decoded_numbers(replace(model, features=features))
     decoders = [_create_decoder(dataset, feature) for feature in model.used_features.tolist()]

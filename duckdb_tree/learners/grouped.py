@@ -18,8 +18,8 @@ from duckdb_tree.learners.base import BatchLearner
 from duckdb_tree.learners.cart import CartLearner
 from duckdb_tree.learners.cart_batches import GroupBatch, fit_batch, plan_batches
 from duckdb_tree.limits import MAX_GROUPS
-from duckdb_tree.model.grouped import GroupKey, name_group_in_errors, sort_keys
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.model_set import GroupKey, name_group_in_errors, sort_keys
 from duckdb_tree.options import Options
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.training.binning.column_checks import (

@@ -4,9 +4,10 @@ from typing import Any
 
 from duckdb_tree.errors import Argument, TreeError
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.signature import ModelSignature
 
 
-def find_requested_class(model: Model, label: str | None) -> int | None:
+def find_requested_class(model: ModelSignature, label: str | None) -> int | None:
     """Return the class index of `label`, or None if no label was passed."""
     if label is None:
         return None

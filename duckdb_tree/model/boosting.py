@@ -1,6 +1,5 @@
-"""What is specific to a boosted model: its trees add to raw scores, which a link function turns into a prediction."""
+"""The trees of a boosted model, from the values of their leaves."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,21 +7,6 @@ import numpy as np
 from duckdb_tree.model.class_statistics import ClassStatistics
 from duckdb_tree.model.tree import Tree
 from duckdb_tree.runtime.jit import Array
-
-LINKS = ("identity", "log", "logit", "softmax", "log1p")
-REGRESSION_LINKS = ("identity", "log", "log1p", "logit")
-# Log odds are clamped to this magnitude, the largest integer at which no probability rounds to 1.
-MAX_LOG_ODDS = 36.0
-UNBOUNDED = -np.inf, np.inf
-
-
-@dataclass(frozen=True, kw_only=True)
-class Boosting:
-    """A raw score is its baseline plus, in tree order, the `value` of the row's leaf in each of its trees."""
-
-    link: str  # one of REGRESSION_LINKS, 'logit' for the second of two classes, or 'softmax'
-    baseline: tuple[float, ...]  # one for each class with 'softmax', and otherwise one in all
-    bounds: tuple[float, float] = UNBOUNDED  # with 'identity': the range to which the raw score is clipped
 
 
 def create_boosted_tree(
@@ -43,7 +27,8 @@ def create_boosted_tree(
     for level in range(depth.max(), 0, -1):
         left, right = (depth == level).nonzero()[0].reshape(-1, 2).T
         split = parent[left]
-        row_count[split], weight[split] = row_count[left] + row_count[right], weight[left] + weight[right]
+        row_count[split] = row_count[left] + row_count[right]
+        weight[split] = weight[left] + weight[right]
         fraction = np.divide(weight[right], weight[split], out=np.full(len(split), 0.5), where=weight[split] > 0)
         step = value[right] - value[left]
         value[split] = value[left] + fraction * step

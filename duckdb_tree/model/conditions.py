@@ -40,13 +40,15 @@ def format_conditions(
     keys = np.zeros(nodes.node_count, _CONDITION_DTYPE)
     for name in ("feature", "split_kind", "saw_missing"):
         keys[name] = getattr(nodes, name)[parent]
-    keys["takes_missing"], keys["operand"] = nodes.takes_missing, nodes.threshold[parent].view(np.int64)
+    keys["takes_missing"] = nodes.takes_missing
+    keys["operand"] = nodes.threshold[parent].view(np.int64)
     keys["is_negated"] = nodes.is_last_child
     category_lists = []
     if len(children := (is_child & (keys["split_kind"] == CATEGORICAL)).nonzero()[0]):
         is_negated = ~to_numpy(nodes.categories.is_valid())[children]
         distinct_lists = _view_as_binary(nodes.take_category_lists(children, is_negated)).dictionary_encode()
-        keys["is_negated"][children], keys["operand"][children] = is_negated, distinct_lists.indices
+        keys["is_negated"][children] = is_negated
+        keys["operand"][children] = distinct_lists.indices
         category_lists = distinct_lists.dictionary.to_pylist()
 
     formatters = {

@@ -1,21 +1,16 @@
 """The in-memory model. Learners and the node-table reader produce it, and everything else consumes it."""
 
-import contextlib
 import functools
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from duckdb_tree.data.casts import canonicalize_label
-from duckdb_tree.data.column_types import Column
-from duckdb_tree.errors import TreeError, format_list
 from duckdb_tree.losses.base import Loss
-from duckdb_tree.losses.registry import create_loss
-from duckdb_tree.model.boosting import Boosting
 from duckdb_tree.model.float32 import find_rounding_range
 from duckdb_tree.model.naive_bayes import NaiveBayesLeaves
+from duckdb_tree.model.output import LEAF_MEAN, NaiveBayes, Output
+from duckdb_tree.model.signature import ModelSignature
 from duckdb_tree.model.tree import Tree
 from duckdb_tree.runtime.arrays import get_list_lengths, to_numpy
 from duckdb_tree.runtime.jit import Array
@@ -24,45 +19,28 @@ ZERO_TOLERANCE = float(np.float32(1e-35))  # LightGBM reads a value of at most t
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model:
-    """A prediction is the mean, over the trees, of the `outputs` of the row's leaf, unless there is `boosting`."""
-
-    kind: str  # 'tree', 'forest', 'boosted', 'nbtree' or 'stream'
-    target: Column
-    classes: list[str]  # the labels, sorted unless the model is imported; empty for regression
-    features: list[Column]
-    categories: list[list[str]]  # for each feature, the texts that `nodes.categories` indexes
+class Model(ModelSignature):
     nodes: Tree  # every tree of the model
     conditions: pa.Array  # string or dictionary<string> (node_count,): each branch as SQL, for display only
-    # The keys of the node table's `info` after `features`: options, rows_used, rows_skipped, skipped_columns and the
-    # learner's own.
-    training_info: dict[str, Any]
-    boosting: Boosting | None = None
-    naive_bayes: NaiveBayesLeaves | None = None  # the leaves that predict with naive Bayes instead of their `outputs`
+    output: Output = LEAF_MEAN
     # The further node-table columns, each (node_count,), from which a stream tree resumes learning.
     learner_state: dict[str, pa.Array] = field(default_factory=dict)
     # The ids that a stored node table had. Without them, trees and each tree's nodes are numbered from 0.
     stored_tree_ids: Array | None = None
     stored_node_ids: Array | None = None
-    session_time_zone: str | None = None  # of the session that loaded it, in which the rows' timestamps compare
-
-    @property
-    def is_regression(self) -> bool:
-        return not self.classes
 
     @property
     def tree_count(self) -> int:
         return len(self.nodes.roots)
 
     @property
-    def value_divisor(self) -> int:
-        """A forest averages its trees."""
-        return 1 if self.boosting else self.tree_count
+    def naive_bayes(self) -> NaiveBayesLeaves | None:
+        return self.output.leaves if isinstance(self.output, NaiveBayes) else None
 
     @functools.cached_property
     def loss(self) -> Loss:
-        """What training minimized. Only boosting has a choice."""
-        return create_loss(self.training_info["options"], len(self.classes))
+        """What training minimized."""
+        return self.output.create_loss(self)
 
     @property
     def is_imported(self) -> bool:
@@ -93,18 +71,20 @@ class Model:
 
     @functools.cached_property
     def tree_scores(self) -> Array:
-        """int64 (tree_count,): the index in `boosting.baseline` of the raw score that each tree adds to."""
-        has_many_scores = self.boosting is not None and self.boosting.link == "softmax"
-        return self.nodes.predicted_class[self.nodes.roots].astype(np.int64) * has_many_scores
+        """int64 (tree_count,): the index of the score that each tree adds to."""
+        return self.output.find_tree_scores(self.nodes)
 
     def count_training_classes(self) -> Array:
         """Return (class_count,) numbers in proportion to the training rows of each class."""
         if "class_counts" in self.training_info:
             return np.array(self.training_info["class_counts"])
-        if not self.boosting:
-            return self.nodes.class_statistics.get_dense_counts(self.nodes.roots).sum(axis=0)
-        scores = np.array((0.0, *self.boosting.baseline))[1 + len(self.boosting.baseline) - len(self.classes) :]
-        return np.exp(scores - scores.max(initial=-np.inf))  # an imported model has only its baseline
+        return self.output.estimate_class_counts(self)
+
+    def compute_prior(self) -> Array | None:
+        """Return the float64 class frequencies, or the mean, of the training rows. An imported model has none."""
+        if "prior" in self.training_info:
+            return np.array(self.training_info["prior"], np.float64)
+        return self.output.estimate_prior(self)
 
     @functools.cached_property
     def tree_ids(self) -> Array:
@@ -127,27 +107,6 @@ class Model:
         if self.naive_bayes:
             is_used[self.naive_bayes.feature] = True
         return is_used.nonzero()[0]
-
-    @functools.cached_property
-    def class_labels(self) -> pa.StringArray:
-        return pa.array(self.classes, pa.string())
-
-    @functools.cached_property
-    def numeric_labels(self) -> tuple[Array, Array]:
-        """The labels as int64 and as float64, each (class_count,), with 0 where a label has no such value."""
-        integers = np.zeros(len(self.classes), np.int64)
-        doubles = np.zeros(len(self.classes))
-        for class_index, label in enumerate(self.classes):
-            with contextlib.suppress(ValueError, OverflowError):
-                doubles[class_index] = float(label)
-                integers[class_index] = int(label)
-            integers[class_index] += label == "true"
-        return integers, doubles
-
-    @functools.cached_property
-    def class_index_by_label(self) -> dict[str, int]:
-        """The model's own labels, and every other form of them that `find_class_index` has resolved."""
-        return {label: class_index for class_index, label in enumerate(self.classes)}
 
     def get_categories(self, node: int) -> list[str]:
         """Return the categories in the `categories` column of a child of a CATEGORICAL split.
@@ -173,17 +132,3 @@ class Model:
     def _concatenated_categories(self) -> tuple[pa.StringArray, Array]:
         texts = pa.array(self.categories, pa.list_(pa.string()))
         return texts.values, to_numpy(texts.offsets)
-
-    def require_classifier(self) -> None:
-        if self.is_regression:
-            raise TreeError("a regression model has no classes or probabilities", "use predict, without a label")
-
-    def find_class_index(self, label: str) -> int:
-        """Return the index of the class that a label of any SQL type denotes, such as '1.0' for the class '1'."""
-        if label not in self.class_index_by_label:
-            self.require_classifier()
-            canonical_label = canonicalize_label(label, self.target)
-            if canonical_label is None or canonical_label not in self.class_index_by_label:
-                raise TreeError(f"the model has no class {label!r}", f"its classes are {format_list(self.classes, 30)}")
-            self.class_index_by_label[label] = self.class_index_by_label[canonical_label]
-        return self.class_index_by_label[label]

@@ -113,7 +113,8 @@ def _plan_trees(nodes: Array, roots: Array) -> _PlannedTrees:
         levels.append((level, tree_indices, is_split := is_internal & fits[tree_indices]))
         level = (nodes["left_child"][level[is_split], None] + np.arange(2)).ravel()
         tree_indices = tree_indices[is_split].repeat(2)
-    trees["first_split"], trees["exit_bits"] = _compute_starts(trees["split_count"]), np.frexp(trees["split_count"])[1]
+    trees["first_split"] = _compute_starts(trees["split_count"])
+    trees["exit_bits"] = np.frexp(trees["split_count"])[1]
 
     exit_counts = [np.empty(0, np.int64)]  # below each node, for each level from the last to the first
     for level, _, is_split in reversed(levels):

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duckdb_tree.model.boosting import LINKS, MAX_LOG_ODDS, UNBOUNDED
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.raw_scores import LINKS, MAX_LOG_ODDS, RawScores
 from duckdb_tree.runtime.jit import Array, jit_inline, jit_internal
 
 _IDENTITY, _LOG, _LOG1P, _LOGIT, _SOFTMAX = map(LINKS.index, ("identity", "log", "log1p", "logit", "softmax"))
 
 
-class RawScores(NamedTuple):
+class CompiledScores(NamedTuple):
     """A score for each class, or one for regression. With the logit link, the first class's is always 0."""
 
     link: int  # an index into LINKS
@@ -21,31 +21,29 @@ class RawScores(NamedTuple):
     node_values: Array  # float64 (node_count,)
 
     @classmethod
-    def from_model(cls, model: Model) -> RawScores:
-        if not (boosting := model.boosting):
-            return cls(_IDENTITY, UNBOUNDED, np.empty(0), np.empty(0, np.uint16), np.empty(0))
-        baselines = np.array(boosting.baseline)
-        if boosting.link == "logit" and not model.is_regression:
-            baselines = np.append(0.0, baselines)
+    def from_model(cls, model: Model) -> CompiledScores:
+        output = model.output
+        if not isinstance(output, RawScores):
+            return cls(_IDENTITY, output.bounds, np.empty(0), np.empty(0, np.uint16), np.empty(0))
         nodes = model.nodes
         return cls(
-            LINKS.index(boosting.link),
-            boosting.bounds,
-            baselines,
-            nodes.predicted_class[nodes.roots],
-            nodes.outputs.ravel(),
+            link=LINKS.index(output.link),
+            bounds=output.bounds,
+            baselines=output.list_output_baselines(len(model.classes)),
+            tree_outputs=nodes.predicted_class[nodes.roots],
+            node_values=nodes.outputs.ravel(),
         )
 
 
 @jit_inline
-def start_raw_scores(scores: RawScores, sums: Array) -> None:
+def start_raw_scores(scores: CompiledScores, sums: Array) -> None:
     for output in range(len(scores.baselines)):
         for row in range(len(sums)):
             sums[row, output] = scores.baselines[output]
 
 
 @jit_inline
-def add_leaf_scores(scores: RawScores, tree: int, row_nodes: Array, sums: Array) -> None:
+def add_leaf_scores(scores: CompiledScores, tree: int, row_nodes: Array, sums: Array) -> None:
     output = scores.tree_outputs[tree]
     for row in range(len(row_nodes)):
         sums[row, output] += scores.node_values[row_nodes[row]]

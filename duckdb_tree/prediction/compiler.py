@@ -12,7 +12,7 @@ from duckdb_tree.model.model import Model
 from duckdb_tree.model.naive_bayes import NaiveBayesLeaves
 from duckdb_tree.model.tree import CATEGORICAL, LEAF, THRESHOLD, Tree
 from duckdb_tree.prediction import traversal
-from duckdb_tree.prediction.boosting import RawScores
+from duckdb_tree.prediction.boosting import CompiledScores
 from duckdb_tree.prediction.naive_bayes import MULTIWAY_DTYPE, TABLE_DTYPE, LikelihoodTables, MultiwaySplits
 from duckdb_tree.prediction.traversal import BITMASK, BITMASK_WIDTH, PREDICTOR_NODE_DTYPE, CompiledModel
 from duckdb_tree.runtime.arrays import concatenate_ranges, get_list_lengths
@@ -43,7 +43,8 @@ def compile_model(model: Model, input_types: list[pa.DataType]) -> CompiledModel
 
     is_internal = tree.split_kind != LEAF
     nodes = np.zeros(tree.node_count, PREDICTOR_NODE_DTYPE)
-    nodes["kind"], nodes["input"] = is_internal * traversal.COMPARISON, model.used_features.searchsorted(tree.feature)
+    nodes["kind"] = np.where(is_internal, traversal.COMPARISON, traversal.TERMINAL)
+    nodes["input"] = model.used_features.searchsorted(tree.feature)
     nodes["left_child"] = np.where(is_internal, tree.first_child, np.arange(tree.node_count))
     nodes["missing_right"] = is_internal & ~tree.takes_missing[tree.first_child]
     # No value is above infinity, and every category id is above minus infinity.
@@ -58,6 +59,7 @@ def compile_model(model: Model, input_types: list[pa.DataType]) -> CompiledModel
     if not model.is_imported:
         _convert_float_thresholds(model, input_types, nodes, tables)
     is_dense = tree.has_dense_outputs or bool(tables)
+    has_leaf_outputs = is_dense and not model.output.has_score_terms
     missing_ranges = np.full((len(model.features), 2), np.nan)
     for feature, bounds in model.missing_ranges.items():
         missing_ranges[feature] = bounds
@@ -69,10 +71,10 @@ def compile_model(model: Model, input_types: list[pa.DataType]) -> CompiledModel
         dictionary=dictionary.hash_table,
         missing_ranges=missing_ranges[model.used_features],
         node_classes=tree.predicted_class,
-        node_values=tree.outputs if is_dense and not model.boosting else np.empty((0, max(len(model.classes), 1))),
+        node_values=tree.outputs if has_leaf_outputs else np.empty((0, model.output_count)),
         class_frequencies=None if is_dense else tree.class_frequencies,
-        value_divisor=model.value_divisor,
-        raw_scores=RawScores.from_model(model),
+        value_divisor=model.output.get_divisor(model),
+        raw_scores=CompiledScores.from_model(model),
         multiway_splits=multiway_splits,
         likelihood_tables=tables,
     )
@@ -148,9 +150,11 @@ def _compile_multiway_splits(model: Model, nodes: Array, encode: CategoryEncoder
 
     splits = np.zeros(len(parents), MULTIWAY_DTYPE)
     splits["key_count"] = key_counts = np.bincount(split_indices, minlength=len(parents))
-    splits["first_key"], splits["missing_child"] = key_counts.cumsum() - key_counts, tree.missing_child[parents]
+    splits["first_key"] = key_counts.cumsum() - key_counts
+    splits["missing_child"] = tree.missing_child[parents]
     splits["last_child"] = tree.first_child[parents] + tree.child_count[parents] - 1
-    nodes["kind"][parents], nodes["left_child"][parents] = traversal.MULTIWAY, np.arange(len(parents))
+    nodes["kind"][parents] = traversal.MULTIWAY
+    nodes["left_child"][parents] = np.arange(len(parents))
     order = np.lexsort((keys, split_indices))
     return MultiwaySplits(splits, keys[order], children[order].astype(np.uint32))
 

@@ -1,15 +1,20 @@
 """Predicting chunks of rows with a Model."""
 
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from duckdb_tree.data.column_binding import ColumnBinding
+from duckdb_tree.data.column_types import Column
 from duckdb_tree.data.column_views import Chunk, Field
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.signature import ModelSignature
 from duckdb_tree.prediction.bitmap_planner import plan_bitmap_traversal
 from duckdb_tree.prediction.bitmap_traversal import BitmapPlan, bind_bitmap_kernel
 from duckdb_tree.prediction.compiler import compile_model
+from duckdb_tree.prediction.grouped_traversal import CompiledGroups
 from duckdb_tree.prediction.traversal import BitmapKernel, PredictionOutputs, PredictionScratch, run_prediction
 from duckdb_tree.runtime.bitmaps import BITMAP_BITS
 from duckdb_tree.runtime.jit import Array
@@ -21,16 +26,56 @@ _NO_BITMAP_KERNEL = BitmapKernel(_TILE_SIZE + 1, 0, np.empty(0, np.uint8), np.em
 _NO_OUTPUTS = PredictionOutputs._make(np.empty(0, dtype) for dtype in ("u4", "u4", "u4", "f8", "i8"))
 
 
-class Predictor:
-    """A model, bound to chunks that have the given `fields`. It is thread-safe."""
+class ClassEntries(NamedTuple):
+    """The probability of each class of each row's group."""
 
-    def __init__(self, model: Model, fields: list[Field]) -> None:
-        self.model = model
-        features = [model.features[index] for index in model.used_features]
-        self.binding = ColumnBinding(features, fields, "the row", model.session_time_zone)
+    offsets: Array  # int32 (row_count + 1,): each row's range of entries
+    classes: Array  # integer (entry_count,)
+    probabilities: Array  # float64 (entry_count,)
+
+
+class Predictor:
+    """A model, bound to chunks that have the given `fields`. It is thread-safe.
+
+    Its attributes and methods also hold for its subclass for a ModelSet. A Model is one group, which all rows are in.
+    """
+
+    compiled_groups: CompiledGroups | None = None
+
+    def __init__(self, model: Model, fields: list[Field], key_columns: Sequence[Column] = ()) -> None:
+        """`key_columns` are bound after the model's inputs."""
+        self.signature: ModelSignature = model
+        self.nodes = model.nodes  # what `predict_leaves` indexes
+        self._model = model
+        self._input_count = len(model.used_features)
+        self._output_count = model.output_count
+        self.binding = ColumnBinding([*model.input_columns, *key_columns], fields, "the row", model.session_time_zone)
         self._column_views = self.binding.column_views
-        self.compiled_model = compile_model(model, [field.arrow_type for field in self.binding.fields])
-        self._output_count = max(len(model.classes), 1)
+        input_types = [field.arrow_type for field in self.binding.fields[: self._input_count]]
+        self.compiled_model = compile_model(model, input_types)
+
+    @property
+    def group_models(self) -> list[Model]:
+        return [self._model]
+
+    @property
+    def dense_node_values(self) -> Array | None:
+        """float64: the flattened `Tree.outputs` of each group in turn, unless they would be too large."""
+        return self.nodes.outputs.ravel() if self.nodes.has_dense_outputs else None
+
+    def find_groups(self, chunk: Chunk) -> Array:
+        """Return int64 (row_count,) indices into `group_models`, or NO_GROUP."""
+        return np.zeros(len(chunk), np.int64)
+
+    def find_unmodeled_rows(self, chunk: Chunk) -> Array | None:
+        """Return bool (row_count,): whether the row's group has no model. None means that every row has one."""
+        return None
+
+    def bind_input_views(self, chunk: Chunk) -> Array:
+        """Return a column view of the chunk for each used feature."""
+        views = self._column_views.copy()
+        self._bind_chunk(chunk, views)
+        return views[: self._input_count]
 
     def create_scratch(self, max_row_count: int) -> PredictionScratch:
         """It also serves a chunk of over `max_row_count` rows, but maybe more slowly."""
@@ -48,11 +93,11 @@ class Predictor:
 
     @functools.cached_property
     def bitmap_plan(self) -> BitmapPlan | None:
-        return plan_bitmap_traversal(self.compiled_model, self.model.nodes.weight)
+        return plan_bitmap_traversal(self.compiled_model, self.nodes.weight)
 
     def predict_leaves(self, chunk: Chunk) -> Array:
         """Return uint32 (row_count, tree_count) node indices."""
-        leaves = np.empty((len(chunk), self.model.tree_count), np.uint32)
+        leaves = np.empty((len(chunk), self._model.tree_count), np.uint32)
         self._run_kernel(chunk, leaves=leaves.ravel())
         return leaves
 
@@ -72,6 +117,12 @@ class Predictor:
         self._run_kernel(chunk, classes=classes, values=values.ravel())
         return classes, values
 
+    def predict_class_entries(self, chunk: Chunk) -> ClassEntries:
+        probabilities = self.predict_values(chunk)
+        class_count = probabilities.shape[1]
+        offsets = np.arange(0, probabilities.size + 1, class_count, dtype=np.int32)
+        return ClassEntries(offsets, np.tile(np.arange(class_count), len(chunk)), probabilities.ravel())
+
     def predict_class_probability(self, chunk: Chunk, class_indices: Array) -> Array:
         """Return the float64 (row_count,) probabilities of the uint32 (row_count,) `class_indices`."""
         return self._run_kernel(chunk, requested_classes=class_indices, values=np.empty(len(chunk))).values
@@ -82,11 +133,14 @@ class Predictor:
         self._run_kernel(chunk, likelihood_entries=entries.ravel())
         return entries
 
+    def _bind_chunk(self, chunk: Chunk, column_views: Array) -> None:
+        self.binding.check_chunk(chunk)
+        chunk.bind_column_views(column_views)
+
     def _run_kernel(self, chunk: Chunk, **buffers: Array) -> PredictionOutputs:
         scratch = self.create_scratch(len(chunk))
         outputs = _NO_OUTPUTS._replace(**buffers)
-        self.binding.check_chunk(chunk)
-        chunk.bind_column_views(scratch.column_views)
+        self._bind_chunk(chunk, scratch.column_views)
         self._predict_rows(scratch, len(chunk), outputs)
         return outputs
 

@@ -7,7 +7,7 @@ import numpy as np
 from duckdb_tree.data.dictionary import HashTable, read_column
 from duckdb_tree.data.numbers import count_missing
 from duckdb_tree.model.smoothing import ClassFrequencies, fill_path_probabilities
-from duckdb_tree.prediction.boosting import RawScores, add_leaf_scores, apply_inverse_link, start_raw_scores
+from duckdb_tree.prediction.boosting import CompiledScores, add_leaf_scores, apply_inverse_link, start_raw_scores
 from duckdb_tree.prediction.naive_bayes import (
     LikelihoodTables,
     MultiwaySplits,
@@ -51,7 +51,7 @@ class CompiledModel(NamedTuple):
     node_classes: Array  # uint16 (node_count,)
     node_values: Array  # float64 (node_count, output_count), or no rows with `class_frequencies` or boosting
     value_divisor: int
-    raw_scores: RawScores
+    raw_scores: CompiledScores
     # numba compiles no code for a field that is None, so models without these do not pay for them.
     class_frequencies: ClassFrequencies | None
     multiway_splits: MultiwaySplits | None
@@ -131,7 +131,9 @@ def predict_rows(model: CompiledModel, scratch: PredictionScratch, row_count: in
                 classes[row] = find_argmax(sums[row]) if has_sums else model.node_classes[row_nodes[row]]
         if is_boosted and len(out.values):
             apply_inverse_link(model.raw_scores.link, model.raw_scores.bounds, sums)
-        for row in range(len(row_nodes) if len(out.values) else 0):
+        if not len(out.values):
+            continue
+        for row in range(len(row_nodes)):
             values = sums[row] if has_sums else model.node_values[row_nodes[row]]
             if len(out.requested_classes):
                 out.values[start + row] = values[out.requested_classes[start + row]] / model.value_divisor
@@ -182,7 +184,10 @@ def _apply_naive_bayes(
         return FALSE
     normalize = len(out.values) > 0
     input_count = len(scratch.column_views)
-    for row in range(len(row_nodes) if normalize or len(out.classes) + len(out.likelihood_entries) else 0):
+    needs_scores = normalize or len(out.classes) > 0 or len(out.likelihood_entries) > 0
+    if not needs_scores:
+        return TRUE
+    for row in range(len(row_nodes)):
         node = row_nodes[row]
         sums = scratch.sums[row]
         leaf = tables.leaf_index_by_node[node]
@@ -199,9 +204,10 @@ def _apply_naive_bayes(
 def _add_leaf_values(
     frequencies: ClassFrequencies | None, node_values: Array, row_nodes: Array, is_first_tree: bool, sums: Array
 ) -> None:
-    for row in range(len(row_nodes) if is_first_tree else 0):
-        for output in range(sums.shape[1]):
-            sums[row, output] = 0.0
+    if is_first_tree:
+        for row in range(len(row_nodes)):
+            for output in range(sums.shape[1]):
+                sums[row, output] = 0.0
     if frequencies is not None:
         for row in range(len(row_nodes)):
             fill_path_probabilities(frequencies, to_int64(row_nodes[row]), sums[-1])

@@ -5,11 +5,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from duckdb_tree.model.boosting import Boosting
 from duckdb_tree.model.conditions import format_conditions
 from duckdb_tree.model.feature_summary import SUMMARY_KEY
 from duckdb_tree.model.model import Model
-from duckdb_tree.model.naive_bayes import NaiveBayesLeaves
+from duckdb_tree.model.output import LEAF_MEAN, Output
 from duckdb_tree.model.tree import Tree
 from duckdb_tree.training.binning.feature_binning import FeatureBinning
 from duckdb_tree.training.dataset import DatasetMetadata
@@ -23,8 +22,7 @@ def build_model(
     nodes: Tree,
     options: dict[str, Any],
     extra_info: dict[str, Any] | None = None,
-    boosting: Boosting | None = None,
-    naive_bayes: NaiveBayesLeaves | None = None,
+    output: Output = LEAF_MEAN,
     conditions: pa.Array | None = None,
     feature_summary: dict[str, Any] | None = None,
 ) -> Model:
@@ -48,8 +46,7 @@ def build_model(
         nodes=nodes,
         conditions=conditions,
         training_info=info | {"skipped_columns": metadata.skipped_columns} | (extra_info or {}),
-        boosting=boosting,
-        naive_bayes=naive_bayes,
+        output=output,
     )
     if feature_summary is None:
         used_binnings = [binnings[feature] for feature in model.used_features.tolist()]

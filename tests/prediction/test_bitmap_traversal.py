@@ -67,7 +67,7 @@ def assert_leaves_by_bitmaps(connection, training_call):
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(bitmap_planner, "_estimate_min_row_count", lambda *arguments: 1)
         monkeypatch.setattr(bitmap_traversal, "allocate_bitmaps", allocate_dirty_bitmaps)
-        actual = predictor.model.node_ids[predictor.predict_leaves(ArrowChunk(rows))]
+        actual = predictor.group_models[0].node_ids[predictor.predict_leaves(ArrowChunk(rows))]
     assert actual.tolist() == find_leaves(nodes.to_pylist(), rows.to_pylist())
     return predictor.bitmap_plan
 

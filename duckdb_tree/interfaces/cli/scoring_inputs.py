@@ -16,7 +16,7 @@ from duckdb_tree.interfaces.cli.inputs import add_data_arguments, create_data_vi
 from duckdb_tree.interfaces.cli.statements import format_literal
 
 if TYPE_CHECKING:
-    from duckdb_tree.model.model import Model
+    from duckdb_tree.model.signature import ModelSignature
 
 
 def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def create_scoring_inputs(
 ) -> None:
     """Create the table `model` and the view `data`. `choose_other_type` gets the CSV columns that the model ignores."""
     model = _load_model(connection, arguments.model)
-    columns = [(model.features[index], model.categories[index]) for index in model.used_features]
+    columns = list(zip(model.input_columns, model.input_categories, strict=True))
     if needs_target:
         columns.append((model.target, model.classes))
     column_by_name = {fold_case(column.name): (column, categories) for column, categories in columns}
@@ -50,7 +50,7 @@ def create_scoring_inputs(
     create_data_view(connection, arguments, column_by_name, choose_type, model.training_info.get("csv", {}))
 
 
-def _load_model(connection: duckdb.DuckDBPyConnection, path: str) -> Model:
+def _load_model(connection: duckdb.DuckDBPyConnection, path: str) -> ModelSignature:
     from duckdb_tree.model.node_table.reader import read_node_table  # other commands may not need numba
 
     if not is_parquet(path):

@@ -34,8 +34,8 @@ class BatchPredictor(ABC):
         [(time_zone, thread_count)] = cursor.sql(_SETTINGS_QUERY).fetchall()
         self._context = ExecutionContext(thread_count)
         self._task = _load_model_task(cursor, model_name, time_zone, self._context)
-        self._model = model = self._task.load_model().model
-        self._used_names = {fold_case(model.features[index].name) for index in model.used_features}
+        self._model = model = self._task.load_model().signature
+        self._used_names = {fold_case(column.name) for column in model.input_columns}
 
     def predict_batch(self, batch: pa.RecordBatch) -> pa.Array:
         return self._predict_chunk(self._create_chunk(batch)) if len(batch) else pa.array([], self.field.type)

@@ -13,7 +13,9 @@ from duckdb_tree.interfaces.sql.c_api import TypeId, api
 from duckdb_tree.interfaces.sql.result_types import JSON_FIELD_NAME
 from duckdb_tree.training.histogram.schemas import BITMAP_SCHEMA
 
-_ArrowSchema, _ArrowArray = c_int64 * 9, c_int64 * 10  # the structs of the Arrow C data interface
+# The structs of the Arrow C data interface.
+_ArrowSchema = c_int64 * 9
+_ArrowArray = c_int64 * 10
 _TYPE_ID_BY_ARROW_TYPE = {
     pa.bool_(): TypeId.BOOLEAN,
     pa.int32(): TypeId.INTEGER,

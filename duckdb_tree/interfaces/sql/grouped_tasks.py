@@ -5,7 +5,7 @@ import itertools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +14,8 @@ from duckdb_tree.data.arrow import ArrowChunk
 from duckdb_tree.evaluation.metrics import Targets
 from duckdb_tree.evaluation.target_reader import TargetReader
 from duckdb_tree.interfaces.sql.jobs import Task
-from duckdb_tree.model.grouped import GroupedModel, GroupKey, name_group_in_errors
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.model_set import GroupKey, ModelSet, name_group_in_errors
 from duckdb_tree.model.node_table.writer import LazyNodeTable
 from duckdb_tree.prediction.group_router import GroupRouter
 from duckdb_tree.prediction.grouped import GroupedPredictor
@@ -79,14 +79,14 @@ class _GroupedTask[Rows](ABC):
 
     def __init__(
         self,
-        model: GroupedModel,
+        model_set: ModelSet,
         groups: Collection[int],
         create_task: Callable[[int], Any],
         context: ExecutionContext,
         *,
         needs_rows: bool = True,
     ) -> None:
-        self._model = model
+        self._model_set = model_set
         self._groups = groups
         self._create_task = create_task
         self._context = context
@@ -106,7 +106,7 @@ class _GroupedTask[Rows](ABC):
         results = {}
         for group in sorted(self._tasks if self._needs_rows else self._groups):
             with self._use_task(group) as task:
-                results[self._model.keys[group]] = task.compute_result()
+                results[self._model_set.keys[group]] = task.compute_result()
             del self._tasks[group]
         return results
 
@@ -120,14 +120,15 @@ class _GroupedTask[Rows](ABC):
     def _flush_rows(self) -> None:
         if self._pending:
             self._distribute_rows(self._pending)
-            self._pending, self._pending_byte_count = [], 0
+            self._pending = []
+            self._pending_byte_count = 0
 
     @abstractmethod
     def _distribute_rows(self, parts: list[Rows]) -> None: ...
 
     def _iter_batches(self, sorted_groups: Array) -> Iterator[tuple[int, slice]]:
         """Yield a selected group and a range of its rows."""
-        offsets = sorted_groups.searchsorted(np.arange(len(self._model.keys) + 1)).tolist()
+        offsets = sorted_groups.searchsorted(np.arange(len(self._model_set.keys) + 1)).tolist()
         for group in self._groups:
             for start in range(offsets[group], offsets[group + 1], _MAX_CHUNK_ROWS):
                 yield group, slice(start, min(start + _MAX_CHUNK_ROWS, offsets[group + 1]))
@@ -135,7 +136,7 @@ class _GroupedTask[Rows](ABC):
     @contextlib.contextmanager
     def _use_task(self, group: int) -> Iterator[Any]:
         self._context.raise_if_cancelled()
-        with name_group_in_errors(self._model.key_column, self._model.keys[group]):
+        with name_group_in_errors(self._model_set.key_column, self._model_set.keys[group]):
             if group not in self._tasks:
                 self._tasks[group] = self._create_task(group)
             yield self._tasks[group]
@@ -157,43 +158,56 @@ class GroupedRowTask(_GroupedTask[pa.StructArray]):
         results = super()._compute_results()
         if not self.ungrouped_task:
             return results
-        batches = [self.ungrouped_task.compute_result(), *([results.pop(None)] if None in results else [])]
+        batches = [self.ungrouped_task.compute_result()]
+        if None in results:
+            batches.append(results.pop(None))
         return {None: pa.concat_batches(batches), **results}
 
     def _distribute_rows(self, parts: list[pa.StructArray]) -> None:
         chunk = ArrowChunk(pa.concat_arrays(parts))
         parts.clear()
-        self._router = self._router or GroupRouter(self._model, chunk.get_fields())
-        order = _sort_groups(groups := self._router.find_groups(chunk))
+        self._router = self._router or GroupRouter(self._model_set, chunk.get_fields())
+        groups = self._router.find_groups(chunk)
+        order = _sort_groups(groups)
         sorted_rows = chunk.rows.take(order)
         for group, rows in self._iter_batches(groups[order]):
             with self._use_task(group) as task:
                 task.append_chunk(ArrowChunk(sorted_rows[rows]))
 
 
-class GroupedLeafTask(_GroupedTask[tuple[Array, ...]]):
+class _LeafRows(NamedTuple):
+    """Each is (row_count,)."""
+
+    leaves: Array
+    groups: Array
+    actual: Array
+    weights: Array
+
+
+class GroupedLeafTask(_GroupedTask[_LeafRows]):
     """For a single tree in each group. It predicts for all at once, and each group's LeafEvaluator gets the leaves."""
 
     def __init__(
         self,
-        model: GroupedModel,
+        model_set: ModelSet,
         groups: Collection[int],
         create_task: Callable[[int], Any],
         context: ExecutionContext,
         weight: Any,
     ) -> None:
-        super().__init__(model, groups, create_task, context)
-        self._target_reader = TargetReader(model, weight)
+        super().__init__(model_set, groups, create_task, context)
+        self._target_reader = TargetReader(model_set, weight)
         self._reader_lock = threading.Lock()
         self._predictor: GroupedPredictor | None = None
         # The last element of each is for NO_GROUP.
-        self._is_selected, self._has_rows = np.zeros((2, len(model.keys) + 1), bool)
+        self._is_selected = np.zeros(len(model_set.keys) + 1, bool)
+        self._has_rows = np.zeros(len(model_set.keys) + 1, bool)
         self._is_selected[list(groups)] = True
 
     def append_chunk(self, chunk: Any) -> None:
         with self._reader_lock:
-            predictor = self._predictor = self._predictor or GroupedPredictor(self._model, chunk.get_fields())
-        groups = predictor.router.find_groups(chunk)
+            predictor = self._predictor = self._predictor or GroupedPredictor(self._model_set, chunk.get_fields())
+        groups = predictor.find_groups(chunk)
         if not (is_selected := self._is_selected[groups]).any():
             return
         if not is_selected.all():  # the other rows' targets may be invalid
@@ -202,7 +216,7 @@ class GroupedLeafTask(_GroupedTask[tuple[Array, ...]]):
         with self._reader_lock:
             self._has_rows[groups] = True
             targets, rows = self._target_reader.read_targets(chunk)
-        columns = predictor.predict_leaves(chunk)[rows, 0], groups[rows], *targets
+        columns = _LeafRows(predictor.predict_leaves(chunk)[rows, 0], groups[rows], targets.actual, targets.weights)
         self._collect_rows(columns, sum(column.nbytes for column in columns))
 
     def _compute_results(self) -> dict[GroupKey, Any]:
@@ -211,11 +225,11 @@ class GroupedLeafTask(_GroupedTask[tuple[Array, ...]]):
                 pass
         return super()._compute_results()
 
-    def _distribute_rows(self, parts: list[tuple[Array, ...]]) -> None:
+    def _distribute_rows(self, parts: list[_LeafRows]) -> None:
         leaves, groups, actual, weights = map(np.concatenate, zip(*parts, strict=True))
         order = _sort_groups(groups)
         labels = self._target_reader.labels.copy()
-        leaves -= self._model.nodes.roots.astype(np.uint32)[groups]
+        leaves -= self._model_set.all_nodes.roots.astype(np.uint32)[groups]
         for group, rows in self._iter_batches(groups[order]):
             with self._use_task(group) as task:
                 task.append_leaves(Targets(actual[order[rows]], weights[order[rows]]), labels, leaves[order[rows]])

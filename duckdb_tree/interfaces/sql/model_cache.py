@@ -1,13 +1,16 @@
 """The most recently used models of the process, by the content of their node tables."""
 
+import functools
 import threading
 from collections import OrderedDict
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Concatenate, NamedTuple
 
 from duckdb_tree.data.column_views import Field
 from duckdb_tree.inspection.explanation import Explainer
-from duckdb_tree.model.grouped import GroupedModel
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.model_set import ModelSet
+from duckdb_tree.model.signature import ModelSignature
 from duckdb_tree.prediction.grouped import GroupedPredictor
 from duckdb_tree.prediction.predictor import Predictor
 
@@ -22,23 +25,34 @@ class ModelKey(NamedTuple):
 
 
 class LoadedModel:
-    def __init__(self, model: Model, table_byte_count: int) -> None:
-        self.model = model
+    """What a node table holds. Only this class tells a Model from a ModelSet."""
+
+    def __init__(self, model: Model | ModelSet, table_byte_count: int) -> None:
+        self._model = model
+        self.signature: ModelSignature = model
         # An upper estimate: a node table is larger than its Model and predictor, except for their dense outputs.
-        if isinstance(model, GroupedModel):
-            self.byte_count = table_byte_count + sum(run.outputs.nbytes for run in model.runs)
-        else:
-            self.byte_count = table_byte_count + 8 * model.nodes.node_count * len(model.classes)
+        self.byte_count = table_byte_count + self.bind_function(_count_output_bytes, _count_grouped_output_bytes)()
         self._last_predictor: tuple[list[Field], Predictor] | None = None
         self._last_explainer: Explainer | None = None
 
+    def bind_function[**Parameters, Result](
+        self,
+        model_function: Callable[Concatenate[Model, Parameters], Result],
+        set_function: Callable[Concatenate[ModelSet, Parameters], Result],
+    ) -> Callable[Parameters, Result]:
+        """Return the one of the two functions that applies, with its first argument bound."""
+        if isinstance(self._model, ModelSet):
+            return functools.partial(set_function, self._model)
+        return functools.partial(model_function, self._model)
+
     def get_predictor(self, fields: list[Field]) -> Predictor:
-        last_predictor = self._last_predictor
-        if last_predictor is None or last_predictor[0] != fields:
-            model = self.model
-            predictor = GroupedPredictor(model, fields) if isinstance(model, GroupedModel) else Predictor(model, fields)
-            self._last_predictor = last_predictor = fields, predictor
-        return last_predictor[1]
+        if last_predictor := self._last_predictor:
+            last_fields, predictor = last_predictor
+            if last_fields == fields:
+                return predictor
+        predictor = self.bind_function(Predictor, GroupedPredictor)(fields)
+        self._last_predictor = fields, predictor
+        return predictor
 
     def get_explainer(self, fields: list[Field]) -> Explainer:
         predictor = self.get_predictor(fields)
@@ -46,6 +60,14 @@ class LoadedModel:
         if explainer is None or explainer.predictor is not predictor:
             self._last_explainer = explainer = Explainer(predictor)
         return explainer
+
+
+def _count_output_bytes(model: Model) -> int:
+    return 8 * model.nodes.node_count * len(model.classes)
+
+
+def _count_grouped_output_bytes(model_set: ModelSet) -> int:
+    return sum(run.outputs.nbytes for run in model_set.runs)
 
 
 _models: OrderedDict[ModelKey, LoadedModel] = OrderedDict()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from duckdb_tree.conversion.sql import export_sql
+from duckdb_tree.conversion.sql import export_grouped_sql, export_sql
 from duckdb_tree.data.arrow import ArrowChunk, normalize_array
 from duckdb_tree.data.column_views import Chunk
 from duckdb_tree.errors import TreeError
@@ -20,18 +20,16 @@ from duckdb_tree.inspection.text import export_text
 from duckdb_tree.interfaces.sql import model_cache
 from duckdb_tree.interfaces.sql.model_cache import LoadedModel, ModelKey
 from duckdb_tree.interfaces.sql.result_types import PREDICTION_TYPE
-from duckdb_tree.model.grouped import GroupedModel
 from duckdb_tree.model.node_table.reader import NodeTableReader
-from duckdb_tree.prediction.grouped import GroupedPredictor
 from duckdb_tree.prediction.predictor import Predictor
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.jit import Array
 
-_EXPORTERS: dict[str, Callable[..., str]] = {"tree_text": export_text, "tree_sql": export_sql, "tree_svg": export_svg}
-_GROUPED_EXPORTERS: dict[str, Callable[..., str]] = {
-    "tree_text": export_grouped_text,
-    "tree_sql": export_sql,
-    "tree_svg": export_grouped_svg,
+# Each function's exporter of a Model, and that of a ModelSet.
+_EXPORTERS: dict[str, tuple[Callable[..., str], Callable[..., str]]] = {
+    "tree_text": (export_text, export_grouped_text),
+    "tree_sql": (export_sql, export_grouped_sql),
+    "tree_svg": (export_svg, export_grouped_svg),
 }
 
 
@@ -43,7 +41,8 @@ class ModelTask:
         self._context = context or ExecutionContext()
         self._loaded = model_cache.find_model(key)
         self._reader = NodeTableReader()
-        self._checksum = self._byte_count = 0
+        self._checksum = 0
+        self._byte_count = 0
         self._error: TreeError | None = None
         self._lock = threading.RLock()
         self._predictors: dict[type, Predictor] = {}
@@ -85,42 +84,39 @@ class ModelTask:
     def predict_labels(self, chunk: Chunk) -> pa.Array:
         """Return an array of PREDICTION_TYPE. For regression, only the double field is set."""
         predictor = self.get_predictor(chunk)
-        if predictor.model.is_regression:
+        if predictor.signature.is_regression:
             values = pa.array(predictor.predict_values(chunk)[:, 0])
             fields = [pa.nulls(len(chunk), pa.string()), pa.nulls(len(chunk), pa.int64()), values]
         else:
             classes = predictor.predict_classes(chunk)
-            texts = pa.DictionaryArray.from_arrays(classes, predictor.model.class_labels, safe=False)
-            fields = [texts, *(pa.array(labels[classes]) for labels in predictor.model.numeric_labels)]
-        mask = pa.array(predictor.find_unmodeled_rows(chunk)) if isinstance(predictor, GroupedPredictor) else None
+            texts = pa.DictionaryArray.from_arrays(classes, predictor.signature.class_labels, safe=False)
+            fields = [texts, *(pa.array(labels[classes]) for labels in predictor.signature.numeric_labels)]
+        mask = _create_null_mask(predictor, chunk)
         return pa.StructArray.from_arrays(fields, names=PREDICTION_TYPE.names, mask=mask)
 
     def predict_probabilities(self, chunk: Chunk) -> pa.Array:
         """Return a map from label to probability for each row."""
         predictor = self.get_predictor(chunk)
-        predictor.model.require_classifier()
-        if isinstance(predictor, GroupedPredictor):
-            offsets, classes, probabilities = predictor.predict_class_entries(chunk)
-            keys = predictor.model.class_labels.take(classes)
-            mask = pa.array(np.diff(offsets) == 0)
-            return pa.MapArray.from_arrays(pa.array(offsets), keys, pa.array(probabilities), mask=mask)
-        probabilities = predictor.predict_values(chunk)
-        class_count = probabilities.shape[1]
-        offsets = np.arange(0, probabilities.size + 1, class_count, dtype=np.int32)
-        keys = predictor.model.class_labels.take(np.tile(np.arange(class_count), len(chunk)))
-        return pa.MapArray.from_arrays(pa.array(offsets), keys, pa.array(probabilities.ravel()))
+        predictor.signature.require_classifier()
+        entries = predictor.predict_class_entries(chunk)
+        keys = predictor.signature.class_labels.take(entries.classes)
+        mask = _create_null_mask(predictor, chunk)
+        return pa.MapArray.from_arrays(pa.array(entries.offsets), keys, pa.array(entries.probabilities), mask=mask)
 
     def predict_probability(self, chunk: Chunk, labels: pa.Array) -> pa.Array:
         """Return the probability of each row's label, or NULL where the label is NULL."""
         predictor = self.get_predictor(chunk)
-        model = predictor.model
+        signature = predictor.signature
         encoded = normalize_array(labels).dictionary_encode(null_encoding="encode")
-        model.require_classifier()
-        classes = [0 if label is None else model.find_class_index(label) for label in encoded.dictionary.to_pylist()]
+        signature.require_classifier()
+        classes = [
+            0 if label is None else signature.find_class_index(label) for label in encoded.dictionary.to_pylist()
+        ]
         requested_classes = np.array(classes, np.uint32)[encoded.indices.to_numpy()]
         null_mask = labels.is_null().to_numpy(zero_copy_only=False) if labels.null_count else None
-        if isinstance(predictor, GroupedPredictor):
-            null_mask = predictor.find_unmodeled_rows(chunk) | (False if null_mask is None else null_mask)
+        is_unmodeled = predictor.find_unmodeled_rows(chunk)
+        if is_unmodeled is not None:
+            null_mask = is_unmodeled if null_mask is None else null_mask | is_unmodeled
         return pa.array(predictor.predict_class_probability(chunk, requested_classes), mask=null_mask)
 
     def explain_chunk(
@@ -133,5 +129,9 @@ class ModelTask:
         return self._explainer.explain_chunk(chunk, label, method, top_k, self._context)
 
     def export_text(self, function: str, arguments: dict[str, Any]) -> str:
-        model = self.load_model().model
-        return (_GROUPED_EXPORTERS if isinstance(model, GroupedModel) else _EXPORTERS)[function](model, **arguments)
+        return self.load_model().bind_function(*_EXPORTERS[function])(**arguments)
+
+
+def _create_null_mask(predictor: Predictor, chunk: Chunk) -> pa.BooleanArray | None:
+    is_unmodeled = predictor.find_unmodeled_rows(chunk)
+    return None if is_unmodeled is None else pa.array(is_unmodeled)

@@ -17,11 +17,11 @@ import numpy as np
 from duckdb_tree.errors import TreeError
 from duckdb_tree.interfaces.sql import arrow_vectors, c_api, client_context, jobs, trampolines
 from duckdb_tree.interfaces.sql.c_api import api
+from duckdb_tree.interfaces.sql.result_types import LABEL, PROBABILITIES, PROBABILITY
 from duckdb_tree.interfaces.sql.udfs import UDFS, Udf
 
 type ChunkHandler = Callable[[int, int, int], None]  # takes the function info, the input chunk and the output vector
 
-LABEL, PROBABILITY, PROBABILITIES = range(3)  # the kinds of output of the prediction functions
 _OUTPUT_KIND_BY_NAME = {
     "__tree_predict": LABEL,
     "__tree_predict_probability": PROBABILITY,
@@ -89,12 +89,16 @@ def _append_chunk(function_info: int, chunk: int, output: int) -> None:
         jobs.append_chunk(job_ids, VectorChunk(api.data_chunk_get_vector(chunk, 1), len(job_ids)))
 
 
+def _can_use_kernel(job_ids: np.ndarray) -> bool:
+    return bool((job_ids == job_ids[0]).all())
+
+
 def _predict_chunk(name: str, function_info: int, chunk: int, output: int) -> None:
     """Install and run a kernel, which serves one model. The Python UDF takes a chunk that has several."""
     from duckdb_tree.interfaces.sql.native_prediction import prepare_kernel
 
     job_ids = _read_job_ids(chunk)
-    if (job_ids != job_ids[0]).any():
+    if not _can_use_kernel(job_ids):
         _run_udf(UDFS[name], function_info, chunk, output)
         return
     with jobs.use_job(job_id := int(job_ids[0])) as job:

@@ -15,7 +15,7 @@ from duckdb_tree.data.keys import MAX_INLINE_STRING_LENGTH
 from duckdb_tree.interfaces.sql.c_api import api
 from duckdb_tree.interfaces.sql.jobs import Job
 from duckdb_tree.interfaces.sql.model_tasks import ModelTask
-from duckdb_tree.interfaces.sql.native import LABEL, PROBABILITIES, PROBABILITY
+from duckdb_tree.interfaces.sql.result_types import LABEL, PROBABILITIES, PROBABILITY
 from duckdb_tree.interfaces.sql.trampolines import ARGUMENTS_WORD, FALLBACK_WORD, JOB_ID_WORD
 from duckdb_tree.interfaces.sql.vectors import (
     VectorChunk,
@@ -25,9 +25,9 @@ from duckdb_tree.interfaces.sql.vectors import (
     get_vector_data,
     get_vector_validity,
 )
-from duckdb_tree.model.model import Model
+from duckdb_tree.model.signature import ModelSignature
 from duckdb_tree.prediction.group_router import NO_GROUP
-from duckdb_tree.prediction.grouped import CompiledGroups, GroupedPredictor, predict_grouped_rows
+from duckdb_tree.prediction.grouped_traversal import CompiledGroups, predict_grouped_rows
 from duckdb_tree.prediction.predictor import MAX_SMALL_CHUNK_ROWS, Predictor
 from duckdb_tree.prediction.traversal import CompiledModel, PredictionOutputs, PredictionScratch, predict_rows
 from duckdb_tree.runtime import intrinsics
@@ -90,12 +90,12 @@ def prepare_kernel(job: Job, output_kind: int, chunk: int) -> tuple[int, int, li
     rows = VectorChunk(api.data_chunk_get_vector(chunk, 1), api.data_chunk_get_size(chunk))
     predictor = job.task.get_predictor(rows)
     predictor.binding.check_chunk(rows)
-    model = predictor.model
+    signature = predictor.signature
     if output_kind != LABEL:
-        model.require_classifier()
-    elif model.is_regression:
+        signature.require_classifier()
+    elif signature.is_regression:
         output_kind = _REGRESSION_VALUE
-    groups = predictor.compiled_groups if isinstance(predictor, GroupedPredictor) else None
+    groups = predictor.compiled_groups
     classes_per_map = predictor.compiled_model.node_values.shape[1] if groups else 0
     max_row_count = MAX_SMALL_CHUNK_ROWS if len(rows) <= MAX_SMALL_CHUNK_ROWS else api.vector_size()
     arguments = _KernelArguments(
@@ -106,10 +106,10 @@ def prepare_kernel(job: Job, output_kind: int, chunk: int) -> tuple[int, int, li
         row_groups=np.empty(api.vector_size(), np.int64),
         scratch=predictor.create_scratch(max_row_count),
         incompatible_views=predictor.binding.incompatible_views.copy(),
-        labels=_encode_class_labels(model),
-        label_lookup=_create_label_lookup(model, output_kind, chunk),
+        labels=_encode_class_labels(signature),
+        label_lookup=_create_label_lookup(signature, output_kind, chunk),
         classes=np.empty(api.vector_size() * (classes_per_map if output_kind == PROBABILITIES else 1), np.uint32),
-        first_indices=np.empty(len(model.classes), np.int64),
+        first_indices=np.empty(len(signature.classes), np.int64),
     )
     buffer = pack_arguments(arguments)
     if (kernel := _kernel_by_predictor.get(predictor)) is None:
@@ -117,7 +117,7 @@ def prepare_kernel(job: Job, output_kind: int, chunk: int) -> tuple[int, int, li
     return kernel.address, buffer.ctypes.data, [buffer, predictor]
 
 
-def _create_label_lookup(model: Model, output_kind: int, chunk: int) -> _LabelLookup:
+def _create_label_lookup(signature: ModelSignature, output_kind: int, chunk: int) -> _LabelLookup:
     """Cover the labels in `chunk` and all that the model resolved before. Raises TreeError for an unknown label."""
     views = create_column_views([_LABEL_FIELD], [0], [True])
     dictionary = CategoryDictionary(1)
@@ -128,16 +128,16 @@ def _create_label_lookup(model: Model, output_kind: int, chunk: int) -> _LabelLo
         views["validity_address"] = api.vector_get_validity(vector) or 0
         dictionary.encode_view(0, views, api.data_chunk_get_size(chunk))
         for label in dictionary.get_categories(0, _LABEL_FIELD).to_pylist():
-            model.find_class_index(label)  # adds it to class_index_by_label
-        class_by_label = model.class_index_by_label.copy()  # other threads add to it too
+            signature.find_class_index(label)  # adds it to class_index_by_label
+        class_by_label = signature.class_index_by_label.copy()  # other threads add to it too
         label_ids = dictionary.encode_array(0, pa.array(list(class_by_label), pa.string())).astype(int)
         class_by_label_id = np.empty(len(class_by_label), np.uint32)
         class_by_label_id[label_ids] = list(class_by_label.values())
     return _LabelLookup(views, dictionary.hash_table, class_by_label_id, np.empty(api.vector_size()))
 
 
-def _encode_class_labels(model: Model) -> _ClassLabels:
-    encoded_labels = [label.encode() for label in model.classes]
+def _encode_class_labels(signature: ModelSignature) -> _ClassLabels:
+    encoded_labels = [label.encode() for label in signature.classes]
     strings = bytearray()
     offset = 0
     for label in encoded_labels:
@@ -145,7 +145,7 @@ def _encode_class_labels(model: Model) -> _ClassLabels:
         strings += len(label).to_bytes(4, sys.byteorder) + payload.ljust(MAX_INLINE_STRING_LENGTH, b"\0")
         offset += len(label)
     text = np.frombuffer(bytearray(b"".join(encoded_labels)), np.uint8)
-    return _ClassLabels(np.frombuffer(strings, np.int64).reshape(-1, 2), text, *model.numeric_labels)
+    return _ClassLabels(np.frombuffer(strings, np.int64).reshape(-1, 2), text, *signature.numeric_labels)
 
 
 @functools.cache
@@ -204,7 +204,8 @@ def _predict_chunk(arguments: _KernelArguments, chunk: int, row_count: int, outp
         _set_list_size(output, row_count * class_count)
         list_entries = view_array(np.int64, get_vector_data(output), 2 * row_count)
         for row in range(row_count):
-            list_entries[2 * row], list_entries[2 * row + 1] = row * class_count, class_count  # offset and length
+            list_entries[2 * row] = row * class_count  # the offset
+            list_entries[2 * row + 1] = class_count  # the length
         classes = arguments.classes
         text_vector = get_struct_child(_get_list_child(output), 0)
         value_vector = get_struct_child(_get_list_child(output), 1)
@@ -220,7 +221,8 @@ def _predict_chunk(arguments: _KernelArguments, chunk: int, row_count: int, outp
         integers = view_array(np.int64, get_vector_data(get_struct_child(output, 1)), row_count)
         doubles = view_array(np.float64, get_vector_data(get_struct_child(output, 2)), row_count)
         for row in range(row_count):
-            integers[row], doubles[row] = labels.integers[classes[row]], labels.doubles[classes[row]]
+            integers[row] = labels.integers[classes[row]]
+            doubles[row] = labels.doubles[classes[row]]
     return True
 
 
@@ -239,7 +241,8 @@ def _predict_outputs(
         list_entries = view_array(np.int64, get_vector_data(output), 2 * row_count)
         offset = 0
         for row in range(row_count):
-            list_entries[2 * row], list_entries[2 * row + 1] = offset, groups.groups[row_groups[row]].output_count
+            list_entries[2 * row] = offset
+            list_entries[2 * row + 1] = groups.groups[row_groups[row]].output_count
             offset += list_entries[2 * row + 1]
         _set_list_size(output, entry_count)
     if is_map or arguments.output_kind == PROBABILITY:
@@ -266,7 +269,8 @@ def _look_up_labels(lookup: _LabelLookup, label_vector: int, requested_classes: 
     """Fill `requested_classes`, and make `output` NULL where the label is. Return False at an unknown label."""
     view = lookup.column_views[0]
     label_ids = lookup.label_ids[: len(requested_classes)]
-    view.values_address, view.validity_address = get_vector_data(label_vector), get_vector_validity(label_vector)
+    view.values_address = get_vector_data(label_vector)
+    view.validity_address = get_vector_validity(label_vector)
     if read_column(view, to_int64(0), to_int64(0), lookup.hash_table, FALSE, label_ids):
         _make_validity_writable(output)
         validity = view_array(np.int64, get_vector_validity(output), (len(requested_classes) + 63) // 64)
@@ -292,10 +296,12 @@ def _write_label_texts(labels: _ClassLabels, classes: Array, count: int, vector:
         label = classes[index] if len(classes) else index % len(first_indices)
         length = labels.strings[label, 0] & 0xFFFFFFFF
         if length <= MAX_INLINE_STRING_LENGTH:
-            strings[2 * index], strings[2 * index + 1] = labels.strings[label, 0], labels.strings[label, 1]
+            strings[2 * index] = labels.strings[label, 0]
+            strings[2 * index + 1] = labels.strings[label, 1]
         elif first_indices[label] >= 0:
             first_index = first_indices[label]
-            strings[2 * index], strings[2 * index + 1] = strings[2 * first_index], strings[2 * first_index + 1]
+            strings[2 * index] = strings[2 * first_index]
+            strings[2 * index + 1] = strings[2 * first_index + 1]
         else:
             _assign_string(vector, index, get_address(labels.text) + labels.strings[label, 1], length)
             first_indices[label] = index

@@ -11,6 +11,8 @@ from duckdb.func import FunctionNullHandling, PythonUDFType
 from duckdb_tree.interfaces.sql import sigint
 from duckdb_tree.interfaces.sql.file_formats import format_path_pattern
 from duckdb_tree.interfaces.sql.jobs import QueryScopeSource
+from duckdb_tree.interfaces.sql.report_macros import format_report_macros
+from duckdb_tree.interfaces.sql.reports import REPORTS
 from duckdb_tree.interfaces.sql.result_types import format_sql_type
 from duckdb_tree.interfaces.sql.udfs import UDFS
 from duckdb_tree.learners.registry import CROSS_VALIDATION_OPTIONS, LEARNERS
@@ -65,13 +67,14 @@ def _create_udfs(cursor: duckdb.DuckDBPyConnection) -> None:
 
 
 def _load_macro_script() -> str:
-    """Concatenate the files in udfs/, and expand their placeholders."""
+    """Concatenate the files in udfs/, expand their placeholders, and append the macros of the reports."""
     directory = resources.files("duckdb_tree.udfs")
     file_names = {file.name for file in directory.iterdir() if file.name.endswith(".sql")}
     ordered_names = _SHARED_MACRO_FILES + sorted(file_names.difference(_SHARED_MACRO_FILES))
     script = "\n".join((directory / name).read_text("utf-8") for name in ordered_names)
     script = re.sub(r"\$(\w+)_path_pattern", lambda match: f"'{format_path_pattern(match[1])}'", script)
-    return re.sub(r"\$(\w+)_(parameters|options)", _expand_placeholder, script)
+    script = re.sub(r"\$(\w+)_(parameters|options)", _expand_placeholder, script)
+    return f"{script}\n{format_report_macros(REPORTS)}"
 
 
 def _expand_placeholder(placeholder: re.Match[str]) -> str:

@@ -1,93 +1,90 @@
-"""The tasks of the table functions that take a model."""
+"""The task of a report, for one model or for each group of a ModelSet."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NoReturn
 
 import pyarrow as pa
 
 from duckdb_tree.errors import InternalFunctionError
-from duckdb_tree.evaluation.confusion import ConfusionEvaluator
-from duckdb_tree.evaluation.drift import DriftDetector
 from duckdb_tree.evaluation.metrics import choose_positive_class
-from duckdb_tree.evaluation.metrics_evaluator import create_metrics_evaluator
-from duckdb_tree.evaluation.threshold_sweep import ThresholdSweep
-from duckdb_tree.inspection.importance import compute_feature_importance
-from duckdb_tree.inspection.permutation_importance import PermutationImportance
-from duckdb_tree.inspection.rules import extract_rules
 from duckdb_tree.interfaces.sql.grouped_tasks import GroupedLeafTask, GroupedRowTask
 from duckdb_tree.interfaces.sql.jobs import CallbackTask, Task
+from duckdb_tree.interfaces.sql.reports import GroupLabel, ReportSpec, find_report, load_factory
 from duckdb_tree.interfaces.sql.tasks import Call
-from duckdb_tree.model.grouped import GroupedModel
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.model_set import ModelSet
 from duckdb_tree.model.node_table.writer import write_node_table
+from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.training.pruning.pruner import prune_model
 
-_EVALUATORS: dict[str, Callable[..., Task]] = {
-    "tree_evaluate": create_metrics_evaluator,
-    "tree_confusion": ConfusionEvaluator,
-    "tree_detect_drift": DriftDetector.from_model,
-    "tree_sweep_thresholds": ThresholdSweep,
-}
-_LABEL_EVALUATORS = ("tree_evaluate", "tree_confusion", "tree_sweep_thresholds")
-_MODEL_FUNCTIONS: dict[str, Callable[..., pa.RecordBatch | pa.Table]] = {
-    "tree_rules": extract_rules,
-    "tree_importance": compute_feature_importance,
-    "tree_prune": lambda model, **arguments: write_node_table(prune_model(model, **arguments)),
-}
+type Arguments = dict[str, Any]
 
 
 def create_report_task(call: Call) -> Task:
     call.limit_memory()
-    model = call.get_model()
-    return _create_grouped_task(call, model) if isinstance(model, GroupedModel) else _create_task(call, model)
+    spec = find_report(call.function, call.arguments)
+    create_task = call.load_model().bind_function(_create_task, _create_grouped_task)
+    return create_task(spec, call.arguments, call.context)
 
 
-def _create_task(call: Call, model: Model) -> Task:
-    if not _takes_source(call):
-        return CallbackTask(_reject_chunk, lambda: _MODEL_FUNCTIONS[call.function](model, **call.arguments))
-    if call.function == "tree_importance":
-        return PermutationImportance(model, call.context, **call.arguments)
-    return _EVALUATORS[call.function](model, **call.arguments)
+def create_pruned_node_table(model: Model, **arguments: Any) -> pa.Table:
+    return write_node_table(prune_model(model, **arguments))
 
 
-def _takes_source(call: Call) -> bool:
-    """Of the overloads of tree_importance, only the one with a source has arguments."""
-    return call.function in _EVALUATORS or (call.function == "tree_importance" and bool(call.arguments))
+def _create_task(model: Model, spec: ReportSpec, arguments: Arguments, context: ExecutionContext) -> Task:
+    factory = load_factory(spec.factory_path)
+    if spec.takes_context:
+        arguments = arguments | {"context": context}
+    if spec.takes_source:
+        return factory(model, **arguments)
+    return CallbackTask(_reject_chunk, lambda: factory(model, **arguments))
 
 
-def _create_grouped_task(call: Call, model: GroupedModel) -> Task:
-    """A group that lacks the requested class or tree has no result, unless it has one without those arguments."""
-    label = call.arguments.get("label")
-    if label is None and call.function in _LABEL_EVALUATORS and (label := _choose_default_label(model)) is not None:
-        call = replace(call, arguments=call.arguments | {"label": label})
-    groups = model.select_groups(label, call.arguments.get("tree_id"))
-    if label is None and (call.function == "tree_sweep_thresholds" or call.arguments.get("threshold") is not None):
-        groups = [group for group in groups if len(model.models[group].classes) != 1] or groups  # no default label
-    calls = dict.fromkeys(groups, call)
-    if call.function in ("tree_evaluate", "tree_confusion"):
-        plain_call = replace(call, arguments=call.arguments | {"label": None, "threshold": None})
-        calls = {group: calls.get(group, plain_call) for group in (*groups, *range(len(model.keys)))}
+def _create_grouped_task(
+    model_set: ModelSet, spec: ReportSpec, arguments: Arguments, context: ExecutionContext
+) -> Task:
+    arguments_by_group = _assign_group_arguments(model_set, spec, arguments)
 
     def create_task(group: int) -> Task:
-        return _create_task(calls[group], model.get_group(group))
+        return _create_task(model_set.get_group(group), spec, arguments_by_group[group], context)
 
-    if model.kind == "tree" and call.function in ("tree_evaluate", "tree_confusion", "tree_sweep_thresholds"):
-        return GroupedLeafTask(model, calls, create_task, call.context, call.arguments["weight"])
-    task = GroupedRowTask(model, calls, create_task, call.context, needs_rows=_takes_source(call))
-    if call.function == "tree_detect_drift" and len(model.keys) > 1:  # a single group needs no group column
-        task.ungrouped_task = DriftDetector.from_group_column(model)
+    if _can_share_traversal(model_set, spec):
+        return GroupedLeafTask(model_set, arguments_by_group, create_task, context, arguments["weight"])
+    task = GroupedRowTask(model_set, arguments_by_group, create_task, context, needs_rows=spec.takes_source)
+    if spec.key_factory_path and len(model_set.keys) > 1:  # a single group needs no group column
+        task.ungrouped_task = load_factory(spec.key_factory_path)(model_set)
     return task
 
 
-def _choose_default_label(model: GroupedModel) -> str | None:
+def _can_share_traversal(model_set: ModelSet, spec: ReportSpec) -> bool:
+    is_ensemble = bool(model_set.kind_spec.tree_count_path)
+    return spec.takes_leaves and not is_ensemble
+
+
+def _assign_group_arguments(model_set: ModelSet, spec: ReportSpec, arguments: Arguments) -> dict[int, Arguments]:
+    """Return the arguments of each group that has a result. The first group's task validates the user's."""
+    if spec.group_label is not GroupLabel.SELECTS_GROUPS and arguments["label"] is None:
+        arguments = arguments | {"label": _choose_default_label(model_set)}
+    label = arguments.get("label")
+    groups = model_set.select_groups(label, arguments.get("tree_id"))
+    needs_label = spec.group_label is GroupLabel.REQUIRED or arguments.get("threshold") is not None
+    if needs_label and label is None:  # each group then takes its own default, which one of a single class lacks
+        groups = [group for group in groups if len(model_set.models[group].classes) != 1] or groups
+    arguments_by_group = dict.fromkeys(groups, arguments)
+    if spec.group_label is GroupLabel.OPTIONAL:
+        unlabeled_arguments = arguments | {name: None for name in ("label", "threshold") if name in arguments}
+        for group in range(len(model_set.keys)):
+            arguments_by_group.setdefault(group, unlabeled_arguments)
+    return arguments_by_group
+
+
+def _choose_default_label(model_set: ModelSet) -> str | None:
     """Return the rarer of two classes in all groups together, so that a threshold or a cost means the same in each."""
-    row_counts = dict.fromkeys(model.classes, 0)
-    for group_model in model.models:
-        for label, row_count in zip(group_model.classes, group_model.count_training_classes().tolist(), strict=True):
+    row_counts = dict.fromkeys(model_set.classes, 0)
+    for model in model_set.models:
+        for label, row_count in zip(model.classes, model.count_training_classes().tolist(), strict=True):
             row_counts[label] += row_count
     positive_class = choose_positive_class([*row_counts.values()])
-    return None if positive_class is None else model.classes[positive_class]
+    return None if positive_class is None else model_set.classes[positive_class]
 
 
 def _reject_chunk(chunk: Any) -> NoReturn:

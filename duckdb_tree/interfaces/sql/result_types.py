@@ -5,14 +5,8 @@ from typing import Any
 import pyarrow as pa
 
 from duckdb_tree.data.column_matching import find_column_indices, fold_case
-from duckdb_tree.evaluation.schemas import (
-    CONFUSION_SCHEMA,
-    DRIFT_SCHEMA,
-    FOLD_METRICS_SCHEMA,
-    METRICS_SCHEMA,
-    THRESHOLD_SCHEMA,
-)
-from duckdb_tree.inspection.schemas import IMPORTANCE_SCHEMA, RULES_SCHEMA
+from duckdb_tree.evaluation.schemas import FOLD_METRICS_SCHEMA
+from duckdb_tree.interfaces.sql.reports import REPORTS
 from duckdb_tree.interfaces.sql.source_columns import parse_row_type
 from duckdb_tree.model.node_table.schema import NAIVE_BAYES_SCHEMA, NODE_SCHEMA, STREAM_STATE_SCHEMA
 from duckdb_tree.training.histogram.schemas import BITMAP_SCHEMA, COUNT_TABLE_SCHEMA
@@ -24,18 +18,14 @@ ROW_TYPE_BY_FETCH_UDF = {
     "__tree_fetch_stream_node": pa.struct([*NODE_SCHEMA, *NAIVE_BAYES_SCHEMA, *STREAM_STATE_SCHEMA]),
     "__tree_fetch_bitmap": pa.struct(BITMAP_SCHEMA),
     "__tree_fetch_count": pa.struct(COUNT_TABLE_SCHEMA),
-    "__tree_fetch_metrics": pa.struct(METRICS_SCHEMA),
     "__tree_fetch_fold_metrics": pa.struct(FOLD_METRICS_SCHEMA),
-    "__tree_fetch_confusion": pa.struct(CONFUSION_SCHEMA),
-    "__tree_fetch_drift": pa.struct(DRIFT_SCHEMA),
-    "__tree_fetch_threshold": pa.struct(THRESHOLD_SCHEMA),
-    "__tree_fetch_rule": pa.struct(RULES_SCHEMA),
-    "__tree_fetch_importance": pa.struct(IMPORTANCE_SCHEMA),
+    **{spec.fetch_udf_name: pa.struct(spec.schema) for spec in REPORTS},
 }
 
 # Each prediction in three types, of which the `predict` macro takes the one that it can cast fastest.
 PREDICTION_TYPE = pa.struct({"text": pa.string(), "integer": pa.int64(), "double": pa.float64()})
 PROBABILITIES_TYPE = pa.map_(pa.string(), pa.float64())
+LABEL, PROBABILITY, PROBABILITIES = range(3)  # the kinds of output of the prediction functions
 
 _SQL_TYPE_BY_ARROW_TYPE = {
     pa.bool_(): "BOOLEAN",
@@ -67,7 +57,9 @@ def choose_target_field(row_type: str, target: Any, task: Any, categorical: Any)
     else:
         is_categorical = fold_case(column.name) in (fold_case(str(name)) for name in categorical_names)
         is_regression = not is_categorical and column.sql_type.startswith(("DECIMAL", "FLOAT"))
-    return "__tree_double" if is_regression else "__tree_text" if column.sql_type == "ENUM" else column.name
+    if is_regression:
+        return "__tree_double"
+    return "__tree_text" if column.sql_type == "ENUM" else column.name
 
 
 def format_sql_type(arrow_type: pa.DataType) -> str:

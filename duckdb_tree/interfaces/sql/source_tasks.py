@@ -43,7 +43,9 @@ def create_training_task(call: Call) -> Task:
 
 def create_update_task(call: Call) -> Task:
     learner_class = _LEARNER_BY_FUNCTION[call.function].load_class()
-    return _create_stream_task(learner_class.resume_model(call.get_model(), call.columns, call.context))
+    # No kind that resumes has groups, so the learner rejects a group's model by its kind.
+    model = call.load_model().bind_function(lambda model: model, lambda model_set: model_set.get_group(0))()
+    return _create_stream_task(learner_class.resume_model(model, call.columns, call.context))
 
 
 def create_cross_validation_task(call: Call) -> Task:

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.errors import InternalFunctionError
 from duckdb_tree.interfaces.sql.jobs import Task, get_job
+from duckdb_tree.interfaces.sql.reports import REPORTS
 from duckdb_tree.learners.registry import LEARNERS
 from duckdb_tree.options import parse_size
 from duckdb_tree.runtime.allocator import MIN_MEMORY_LIMIT, SpillingAllocator
 from duckdb_tree.runtime.context import ExecutionContext
 
 if TYPE_CHECKING:
-    from duckdb_tree.model.model import Model
+    from duckdb_tree.interfaces.sql.model_cache import LoadedModel
 
 # Each factory takes a Call and returns a Task.
 _FACTORY_BY_FUNCTION = {
@@ -22,9 +23,9 @@ _FACTORY_BY_FUNCTION = {
     "tree_cross_validate": "source_tasks:create_cross_validation_task",
     "import_model": "import_task:create_import_task",
     "build_bitmaps": "source_tasks:create_bitmap_task",
+    **{spec.name: "report_tasks:create_report_task" for spec in REPORTS},
     "count_table": "source_tasks:create_count_task",
 }
-_DEFAULT_FACTORY = "report_tasks:create_report_task"
 _DEFAULT_MEMORY_FRACTION = 0.5  # of DuckDB's memory_limit
 
 
@@ -47,11 +48,13 @@ class Call:
             byte_count = max(int(_DEFAULT_MEMORY_FRACTION * parse_size(self.memory_limit)), MIN_MEMORY_LIMIT)
         self.context.allocator = SpillingAllocator(byte_count, self.temp_directory)
 
-    def get_model(self) -> Model:
+    def load_model(self) -> LoadedModel:
         if self.model_job_id is None:
             raise InternalFunctionError
-        return get_job(self.model_job_id).task.load_model().model
+        return get_job(self.model_job_id).task.load_model()
 
 
 def create_task(call: Call) -> Task:
-    return pkgutil.resolve_name(f"{__package__}.{_FACTORY_BY_FUNCTION.get(call.function, _DEFAULT_FACTORY)}")(call)
+    if call.function not in _FACTORY_BY_FUNCTION:
+        raise InternalFunctionError
+    return pkgutil.resolve_name(f"{__package__}.{_FACTORY_BY_FUNCTION[call.function]}")(call)

@@ -135,7 +135,8 @@ def bind_vectors(struct_vector: int, column_views: Array) -> None:
     for view in column_views:
         if view.storage != UNSUPPORTED:
             vector = get_struct_child(struct_vector, view.field_index)
-            view.values_address, view.validity_address = get_vector_data(vector), get_vector_validity(vector)
+            view.values_address = get_vector_data(vector)
+            view.validity_address = get_vector_validity(vector)
 
 
 @jit_holding_gil

@@ -13,8 +13,9 @@ from duckdb_tree.learners.boosting.learning_rate import choose_learning_rate
 from duckdb_tree.learners.boosting.run import Problem, Run
 from duckdb_tree.learners.boosting.shard import BoostingShard, Shards
 from duckdb_tree.losses.registry import LOSSES, create_loss, get_default_loss_name
-from duckdb_tree.model.boosting import Boosting, create_boosted_tree
+from duckdb_tree.model.boosting import create_boosted_tree
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.raw_scores import RawScores
 from duckdb_tree.options import Options
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.training.dataset import BinnedDataset, DatasetMetadata
@@ -86,17 +87,12 @@ def _build_model(problem: Problem, run: Run, parameters: Hyperparameters, extra_
         tree_classes=np.tile(output_classes, run.booster.round_count),
         **split_arrays,
     )
-    boosting = Boosting(
+    output = RawScores(
         link=problem.loss.link.name, baseline=tuple(run.fit_baseline().tolist()), bounds=run.scaling.bounds
     )
     loss_option = LOSSES[str(options.loss)].option_name
     recorded = options.select_values([*_RECORDED_OPTIONS, *filter(None, [loss_option])])
     recorded |= {"trees": run.booster.round_count} | vars(parameters)
     return build_model(
-        kind="boosted",
-        metadata=problem.metadata,
-        nodes=nodes,
-        options=recorded,
-        extra_info=extra_info,
-        boosting=boosting,
+        kind="boosted", metadata=problem.metadata, nodes=nodes, options=recorded, extra_info=extra_info, output=output
     )

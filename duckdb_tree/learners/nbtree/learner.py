@@ -15,6 +15,7 @@ from duckdb_tree.learners.nbtree.leaves import fit_leaves
 from duckdb_tree.learners.nbtree.training_data import NBTreeTrainingData
 from duckdb_tree.learners.tempering import select_exponents
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.output import create_tree_output
 from duckdb_tree.model.tree import CATEGORICAL, LEAF, Tree
 from duckdb_tree.runtime.arrays import create_list_array
 from duckdb_tree.runtime.context import ExecutionContext
@@ -63,7 +64,8 @@ class NBTreeLearner(BatchLearner):
             naive_bayes = naive_bayes.temper_likelihoods(exponents)
             naive_bayes = replace(naive_bayes, log_priors=np.log(tree.take_outputs(leaves)))
         options = self.options.select_values(_RECORDED_OPTIONS) | {"smoothing": smoothing}
-        return build_model(kind="nbtree", metadata=dataset, nodes=tree, options=options, naive_bayes=naive_bayes)
+        output = create_tree_output(naive_bayes)
+        return build_model(kind="nbtree", metadata=dataset, nodes=tree, options=options, output=output)
 
 
 def _recount_rows(

@@ -19,6 +19,7 @@ from duckdb_tree.learners.tempering import select_exponents
 from duckdb_tree.model.conditions import format_conditions
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.naive_bayes import NaiveBayesLeaves
+from duckdb_tree.model.output import create_tree_output
 from duckdb_tree.model.tree import CATEGORICAL, LEAF, THRESHOLD, Tree
 from duckdb_tree.runtime.arrays import concatenate_ranges, create_list_array
 from duckdb_tree.runtime.jit import Array
@@ -58,7 +59,7 @@ def build_stream_model(metadata: StreamMetadata, state: StreamTreeState, extra_i
         nodes=tree,
         conditions=format_conditions(tree, metadata.features, categories, nan_features),
         training_info=training_info | extra_info,
-        naive_bayes=_build_naive_bayes_leaves(metadata, state, nodes, tree, label_orders[-1]),
+        output=create_tree_output(_build_naive_bayes_leaves(metadata, state, nodes, tree, label_orders[-1])),
         learner_state=_build_state_columns(state, nodes),
     )
 

@@ -10,6 +10,7 @@ from duckdb_tree.data.arrow import normalize_array
 from duckdb_tree.data.casts import format_values
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.model.class_statistics import ClassStatistics
+from duckdb_tree.model.kinds import KINDS
 from duckdb_tree.model.node_table.naive_bayes import validate_class_order
 from duckdb_tree.model.node_table.schema import NAIVE_BAYES_SCHEMA, NODE_SCHEMA, OPERATORS, STREAM_STATE_SCHEMA
 from duckdb_tree.model.node_table.validation import InvalidModelError, require_columns, require_nodes
@@ -23,23 +24,24 @@ _NON_NULL_NAMES = ("tree_id", "node_id", "depth", "is_leaf", "row_count", "weigh
 
 def decode_rows(table: pa.Table, header: dict[str, Any]) -> dict[str, Any]:
     """Return per-node arrays by name. `header` is the result of `read_info`."""
-    is_boosted = header["boosting"] is not None
-    require_columns(table.column_names, NODE_SCHEMA.names if is_boosted else _REQUIRED_NAMES)
+    kind_spec = KINDS[header["kind"]]
+    has_score_terms = header["output"].has_score_terms
+    require_columns(table.column_names, NODE_SCHEMA.names if has_score_terms else _REQUIRED_NAMES)
 
     def read_column(name: str, schema: pa.Schema = NODE_SCHEMA) -> pa.Array:
         return cast_column(table[name].combine_chunks(), schema.field(name))
 
     for name in (*_NON_NULL_NAMES, "prediction"):
-        if table[name].null_count and not (is_boosted and name == "row_count"):
+        if table[name].null_count and not (has_score_terms and name == "row_count"):
             raise InvalidModelError(f"its column {name!r} has NULLs")
     # Copies, since a view would keep the whole of DuckDB's chunk alive.
     columns: dict[str, Any] = {name: to_numpy(read_column(name)).copy() for name in (*_NON_NULL_NAMES, "parent_id")}
     weight = columns["weight"]
     impurity = columns["impurity"]
     conditions = read_column("condition").dictionary_encode()
-    if is_boosted:  # an imported model has no row counts, and its covers can be 0
+    if has_score_terms:  # an imported model has no row counts, and its covers can be 0
         columns["row_count"] = to_numpy(read_column("row_count"), 0).copy()
-    is_positive = np.greater_equal if is_boosted else np.greater
+    is_positive = np.greater_equal if has_score_terms else np.greater
     is_valid = is_positive(weight, 0) & is_positive(columns["row_count"], 0) & (impurity >= 0)
     is_valid &= np.isfinite(weight) & np.isfinite(impurity)
     require_nodes(columns["node_id"], is_valid, "has an impossible row_count, weight or impurity")
@@ -65,24 +67,24 @@ def decode_rows(table: pa.Table, header: dict[str, Any]) -> dict[str, Any]:
     else:
         columns["value"] = to_numpy(cast_column(predictions, pa.field("prediction", pa.float64())))
         require_nodes(columns["node_id"], np.isfinite(columns["value"]), "has a prediction that is not a finite number")
-    if is_boosted:
+    if has_score_terms:
         require_nodes(columns["node_id"], np.isfinite(columns["stored_value"]), "has a NULL or infinite value")
         if classes:
             columns["value"] = columns.pop("stored_value").copy()
-    if classes and not is_boosted:
+    if classes and not has_score_terms:
         counts = read_column("class_counts")
         weights = read_column("class_weights")
         columns["class_statistics"] = _decode_class_maps(counts, weights, classes)
     else:
         columns["class_statistics"] = ClassStatistics.create_empty(len(table))
 
-    if header["kind"] in ("nbtree", "stream"):
+    if kind_spec.has_naive_bayes_columns:
         require_columns(table.column_names, NAIVE_BAYES_SCHEMA.names)
         validate_class_order(read_column("class_counts"), classes)
         columns |= {name: read_column(name, NAIVE_BAYES_SCHEMA) for name in NAIVE_BAYES_SCHEMA.names}
     elif "likelihoods" in table.column_names and table["likelihoods"].null_count < len(table):
         raise InvalidModelError(f"it has likelihoods, but its info gives the kind {header['kind']!r}")
-    if header["kind"] == "stream":
+    if kind_spec.has_learner_state:
         names = [name for name in STREAM_STATE_SCHEMA.names if name in table.column_names]
         columns |= {name: table[name].combine_chunks() for name in names}
     return columns

@@ -1,4 +1,4 @@
-"""From a node table with a `group_key` to a GroupedModel. The rows of all groups are decoded and checked at once."""
+"""From a node table with a `group_key` to a ModelSet. The rows of all groups are decoded and checked at once."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -15,13 +15,14 @@ from duckdb_tree.data.column_types import Column, TypeCategory
 from duckdb_tree.errors import TreeError
 from duckdb_tree.limits import MAX_CLASSES, MAX_COLUMNS, MAX_GROUPS
 from duckdb_tree.model.class_statistics import ClassStatistics
-from duckdb_tree.model.grouped import KEY_COLUMN_NAME, GroupedModel, GroupKey, GroupRun, name_group_in_errors, sort_keys
+from duckdb_tree.model.kinds import KINDS
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.model_set import KEY_COLUMN_NAME, GroupKey, GroupRun, ModelSet, name_group_in_errors, sort_keys
 from duckdb_tree.model.node_table.decoding import ROWS_PER_DECODE, decode_rows
 from duckdb_tree.model.node_table.info import read_info
 from duckdb_tree.model.node_table.structure import encode_categories, read_nodes
 from duckdb_tree.model.node_table.validation import InvalidModelError, validate_outputs
-from duckdb_tree.model.smoothing import ClassFrequencies, fill_all_probabilities
+from duckdb_tree.model.smoothing import fill_all_probabilities
 from duckdb_tree.model.tree import CATEGORICAL, Tree, concatenate_nodes
 from duckdb_tree.runtime.arrays import to_numpy
 from duckdb_tree.runtime.jit import Array
@@ -35,14 +36,16 @@ def find_key_column(table: pa.Table) -> Column | None:
     return _get_key_column(info) if "group_by" in info else None
 
 
-def read_grouped_model(table: pa.Table, key_column: Column) -> GroupedModel:
+def read_model_set(table: pa.Table, key_column: Column) -> ModelSet:
     """`table` has lower-case column names."""
     keys, groups = _encode_keys(table[KEY_COLUMN_NAME].combine_chunks(), key_column)
     headers = _read_headers(table["info"], groups, keys, key_column)
-    header, tree_counts = _merge_headers(headers, key_column), [header.pop("tree_count") for header in headers]
+    header = _merge_headers(headers, key_column)
+    tree_counts = [group_header.pop("tree_count") for group_header in headers]
     starts = range(0, len(table), ROWS_PER_DECODE)
     columns = concatenate_nodes([decode_rows(table.slice(start, ROWS_PER_DECODE), header) for start in starts])
-    columns["group"], columns["stored_tree_id"] = groups, columns["tree_id"]
+    columns["group"] = groups
+    columns["stored_tree_id"] = columns["tree_id"]
     columns["tree_id"] = np.unique((groups << 32) + columns["tree_id"], return_inverse=True)[1]
     nodes, categories = read_nodes(columns, sum(tree_counts), header["features"], allow_multiway=False)
     if np.bincount(columns["group"][nodes.roots], minlength=len(keys)).tolist() != tree_counts:
@@ -58,23 +61,30 @@ def read_grouped_model(table: pa.Table, key_column: Column) -> GroupedModel:
                 with name_group_in_errors(key_column, keys[group]):
                     splitter.read_run(range(group, group + 1))
             raise
-    header = dict(header, features=[*header["features"], key_column], boosting=None)
-    return GroupedModel(
-        **header,
-        categories=[*categories, [key for key in keys if key is not None]],
-        nodes=nodes,
-        conditions=columns["condition"],
+    return ModelSet(
+        **{name: header[name] for name in ("kind", "target", "classes", "features", "training_info")},
+        categories=categories,
+        key_column=key_column,
         keys=keys,
+        create_model=splitter.create_model,
+        all_nodes=nodes,
         tree_counts=np.array(tree_counts),
         runs=runs,
-        create_model=splitter.create_model,
     )
 
 
 def _find_runs(headers: list[dict[str, Any]]) -> list[range]:
-    signatures = [(header["features"], header["classes"]) for header in headers]
-    starts = [0, *(i for i in range(1, len(headers)) if headers[i]["boosting"] or signatures[i] != signatures[i - 1])]
+    starts = [0]
+    for group in range(1, len(headers)):
+        if not _can_share_run(headers[group - 1], headers[group]):
+            starts.append(group)
     return list(starmap(range, pairwise([*starts, len(headers)])))
+
+
+def _can_share_run(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    if second["output"].has_score_terms:  # each group has its own baseline, and its own assignment of trees to scores
+        return False
+    return first["features"] == second["features"] and first["classes"] == second["classes"]
 
 
 def _get_key_column(info: dict[str, Any]) -> Column:
@@ -129,7 +139,7 @@ def _merge_headers(headers: Sequence[dict[str, Any]], key_column: Column) -> dic
     for name in is_equal:
         if not is_equal[name]:
             raise TreeError(f"the model's groups differ in the {name}", "store them in separate tables")
-    if first["kind"] not in ("tree", "forest", "boosted") or len(features) > MAX_COLUMNS or len(classes) > MAX_CLASSES:
+    if not KINDS[first["kind"]].allows_groups or len(features) > MAX_COLUMNS or len(classes) > MAX_CLASSES:
         raise InvalidModelError("its kind has no groups, or its groups have too many features or classes in all")
     return {name: first[name] for name in first.keys() - {"tree_count"}} | {"features": features, "classes": classes}
 
@@ -149,7 +159,9 @@ class _GroupSplitter:
     def __init__(
         self, header: dict[str, Any], headers: list[dict[str, Any]], nodes: Tree, columns: dict[str, Any]
     ) -> None:
-        self._header, self._headers, self._nodes = header, headers, nodes
+        self._header = header
+        self._headers = headers
+        self._nodes = nodes
         self._columns = {name: columns[name] for name in _GROUP_COLUMN_NAMES if name in columns}
         self._offsets = columns["group"].searchsorted(np.arange(len(headers) + 1)).tolist()
 
@@ -196,14 +208,18 @@ class _GroupSplitter:
 
     def _compute_probabilities(self, nodes: Tree, groups: range) -> Array:
         """As `Tree.outputs` of a run's nodes, with the smoothing of each one's group."""
-        parent, row_count, offsets, class_indices, frequencies, _ = nodes.compute_class_frequencies()
+        frequencies = nodes.compute_class_frequencies()
         probabilities = np.empty((nodes.node_count, nodes.class_count))
         first_node = self._offsets[groups.start]
         for group in groups:
             start = self._offsets[group] - first_node
             stop = self._offsets[group + 1] - first_node
-            arrays = parent[start:stop] - start, row_count[start:stop], offsets[start:], class_indices, frequencies
-            tree = ClassFrequencies(*arrays, float(_get_smoothing(self._headers[group])))
+            tree = frequencies._replace(
+                parent=frequencies.parent[start:stop] - start,
+                row_count=frequencies.row_count[start:stop],
+                offsets=frequencies.offsets[start:],
+                smoothing=float(_get_smoothing(self._headers[group])),
+            )
             fill_all_probabilities(tree, probabilities[start:stop])
         return probabilities
 

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import operator
 from collections.abc import Collection
 from typing import Any
 
@@ -10,14 +11,13 @@ from duckdb_tree.data.column_types import Column, TypeCategory
 from duckdb_tree.errors import TreeError
 from duckdb_tree.limits import MAX_CLASSES, MAX_COLUMNS, MAX_SMOOTHING
 from duckdb_tree.losses.registry import create_loss
-from duckdb_tree.model.boosting import REGRESSION_LINKS, UNBOUNDED, Boosting
 from duckdb_tree.model.feature_summary import SUMMARY_KEY
+from duckdb_tree.model.kinds import KINDS, KindSpec
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.node_table.schema import FORMAT_VERSION
 from duckdb_tree.model.node_table.validation import InvalidModelError
 
 _HEADER_KEYS = ("format_version", "kind", "model_id", "task", "target", "target_type", "classes", "features")
-_BOOSTING_KEYS = ("link", "baseline", "tree_count", "bounds")
 _NUMBER = (int, float)
 # The JSON types of the keys that are present. A list holds the type of its elements, and a dict those of its keys.
 _INFO_TYPES = {
@@ -40,14 +40,17 @@ def create_info(model: Model) -> dict[str, Any]:
     """Return a model's info, with None for the `model_id`."""
     task = "regression" if model.is_regression else "classification"
     features = [{"name": c.name, "type": c.sql_type, "categorical": c.is_categorical} for c in model.features]
-    header = FORMAT_VERSION, model.kind, None, task, model.target.name, model.target.sql_type, model.classes, features
-    info: dict[str, Any] = dict(zip(_HEADER_KEYS, header, strict=True))
-    if boosting := model.boosting:
-        baseline = list(map(float, boosting.baseline)) if boosting.link == "softmax" else float(boosting.baseline[0])
-        info |= {"link": boosting.link, "baseline": baseline, "tree_count": model.tree_count}
-        if boosting.bounds != UNBOUNDED:
-            info["bounds"] = boosting.bounds
-    return info | model.training_info
+    header = {
+        "format_version": FORMAT_VERSION,
+        "kind": model.kind,
+        "model_id": None,
+        "task": task,
+        "target": model.target.name,
+        "target_type": model.target.sql_type,
+        "classes": model.classes,
+        "features": features,
+    }
+    return header | model.output.format_info(model) | model.training_info
 
 
 def format_root_infos(info: dict[str, Any]) -> tuple[str, str | None]:
@@ -56,7 +59,7 @@ def format_root_infos(info: dict[str, Any]) -> tuple[str, str | None]:
     The others omit the feature summary, which is most of its size. A boosted model's info grows with its tree count, so
     a copy at each root would take quadratic space.
     """
-    if info["kind"] != "forest":
+    if not KINDS[info["kind"]].has_info_at_every_root:
         return json.dumps(info), None
     return json.dumps(info), json.dumps({key: value for key, value in info.items() if key != SUMMARY_KEY})
 
@@ -98,21 +101,21 @@ def _check_types(value: Any, expected: Any, path: str) -> None:
 def _parse_info(info: dict[str, Any]) -> dict[str, Any]:
     _check_types(info, _INFO_TYPES, "info")
     kind = info["kind"]
+    kind_spec = KINDS[kind]
     classes = list(info["classes"])
     target = Column(info["target"], info["target_type"], info["task"] == "classification")
     features = [_get_column(feature["name"], feature["type"], feature["categorical"]) for feature in info["features"]]
-    tree_count = info["tree_count"] if kind == "boosted" else info["options"]["trees"] if kind == "forest" else 1
+    tree_count = _get_tree_count(info, kind_spec)
     prior = info.get("prior", [0] * max(len(classes), 1))
     class_counts = info.get("class_counts", [0] * len(classes))
     if len(class_counts) != len(classes) or not all(count >= 0 for count in class_counts):
         raise InvalidModelError("its info does not have class_counts for its classes")
     if not (
-        kind in ("tree", "forest", "boosted", "nbtree", "stream")
-        and info["task"] in ("classification", "regression")
+        info["task"] in ("classification", "regression")
         and type(tree_count) is int
         and tree_count >= 1
-        and (kind == "nbtree") == ("utility" in info["options"])
-        and (kind == "stream") == ("stream" in info)
+        and kind_spec.splits_for_naive_bayes == ("utility" in info["options"])
+        and kind_spec.has_learner_state == ("stream" in info)
         and 0 <= info["options"].get("smoothing", 0) <= MAX_SMOOTHING
         and len(features) <= MAX_COLUMNS
         and len(set(classes)) == len(classes) <= MAX_CLASSES
@@ -128,27 +131,19 @@ def _parse_info(info: dict[str, Any]) -> dict[str, Any]:
         raise ValueError
     if info["options"].get("loss"):
         create_loss(info["options"], len(classes))  # rejects an unknown loss
+    parsed_keys = (*_HEADER_KEYS, *kind_spec.output_class.info_keys)
     return {
         "kind": kind,
         "target": target,
         "classes": classes,
         "features": features,
-        "training_info": {key: value for key, value in info.items() if key not in (*_HEADER_KEYS, *_BOOSTING_KEYS)},
-        "boosting": _parse_boosting(info, len(classes)) if kind == "boosted" else None,
+        "training_info": {key: value for key, value in info.items() if key not in parsed_keys},
+        "output": kind_spec.output_class.parse_info(info),
         "tree_count": tree_count,
     }
 
 
-def _parse_boosting(info: dict[str, Any], class_count: int) -> Boosting:
-    link = info["link"]
-    baseline = info["baseline"] if isinstance(info["baseline"], list) else [info["baseline"]]
-    links = REGRESSION_LINKS if not class_count else ("logit", "softmax") if class_count == 2 else ("softmax",)
-    if link not in links:
-        raise InvalidModelError(f"its info has the link {link!r}, which does not apply to {class_count} classes")
-    score_count = class_count if link == "softmax" else 1
-    if len(baseline) != score_count or not all(map(math.isfinite, baseline)):
-        raise InvalidModelError(f"its info does not have a finite baseline of length {score_count}")
-    lower, upper = map(float, info.get("bounds", UNBOUNDED))
-    if not lower <= upper or ("bounds" in info and (link != "identity" or not math.isfinite(upper - lower))):
-        raise InvalidModelError("its info has bounds that are not a finite range of the identity link")
-    return Boosting(link=link, baseline=tuple(map(float, baseline)), bounds=(lower, upper))
+def _get_tree_count(info: dict[str, Any], kind_spec: KindSpec) -> Any:
+    if not kind_spec.tree_count_path:
+        return 1
+    return functools.reduce(operator.getitem, kind_spec.tree_count_path, info)

@@ -30,7 +30,8 @@ def write_naive_bayes_columns(
     ]
     tables = pa.StructArray.from_arrays(table_fields, fields=list(LIKELIHOOD_TABLE_TYPE))
     prior_counts, table_counts = np.full((2, node_count), -1)
-    prior_counts[leaves.nodes], table_counts[leaves.nodes] = class_count, leaves.table_counts
+    prior_counts[leaves.nodes] = class_count
+    table_counts[leaves.nodes] = leaves.table_counts
     return {
         "log_priors": create_list_array(pa.array(leaves.log_priors.ravel(), pa.float64()), prior_counts),
         "likelihoods": create_list_array(tables, table_counts),

@@ -8,20 +8,22 @@ from typing import Any
 import pyarrow as pa
 
 from duckdb_tree.errors import TreeError
-from duckdb_tree.model.grouped import KEY_COLUMN_NAME
+from duckdb_tree.model.kinds import KINDS
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.model_set import KEY_COLUMN_NAME, ModelSet
 from duckdb_tree.model.node_table.decoding import ROWS_PER_DECODE, decode_rows
-from duckdb_tree.model.node_table.grouped import find_key_column, read_grouped_model
+from duckdb_tree.model.node_table.grouped import find_key_column, read_model_set
 from duckdb_tree.model.node_table.info import read_info
 from duckdb_tree.model.node_table.naive_bayes import read_naive_bayes_columns
 from duckdb_tree.model.node_table.schema import STREAM_STATE_SCHEMA
 from duckdb_tree.model.node_table.structure import read_nodes
 from duckdb_tree.model.node_table.validation import require_columns, validate_outputs
+from duckdb_tree.model.output import create_tree_output
 from duckdb_tree.model.tree import concatenate_nodes
 from duckdb_tree.runtime.heap import release_free_memory
 
 
-def read_node_table(table: pa.Table) -> Model:
+def read_node_table(table: pa.Table) -> Model | ModelSet:
     reader = NodeTableReader()
     for batch in table.to_batches(ROWS_PER_DECODE):
         reader.append_batch(batch)
@@ -49,19 +51,21 @@ class NodeTableReader:
             self._pending_row_count += len(batch)
             if self._pending_row_count < ROWS_PER_DECODE or _has_group_key(batch):
                 return
-            batches, self._pending, self._pending_row_count = self._pending, [], 0
+            batches = self._pending
+            self._pending = []
+            self._pending_row_count = 0
         with contextlib.suppress(TreeError):  # the info may be in a later batch
             self._decode_batches(batches)
             return
         with self._lock:
             self._pending[:0] = batches
 
-    def build_model(self) -> Model:
+    def build_model(self) -> Model | ModelSet:
         """Call it once, after the last batch."""
         if self._pending_row_count or any(map(len, self._pending)):
             if _has_group_key(self._pending[0]) and (column := find_key_column(table := _create_table(self._pending))):
                 self._pending = []
-                return read_grouped_model(table, column)
+                return read_model_set(table, column)
             self._decode_batches(self._pending)
         if not self._decoded:
             raise TreeError("the model has no rows", "pass the node table that training returned")
@@ -69,20 +73,20 @@ class NodeTableReader:
         self._pending = []
         columns = concatenate_nodes(self._decoded)
         self._decoded = []
-        kind = header["kind"]
+        allow_multiway = KINDS[header["kind"]].allows_multiway_splits
         features = header["features"]
         options = header["training_info"]["options"]
-        nodes, categories = read_nodes(columns, header.pop("tree_count"), features, allow_multiway=kind == "nbtree")
+        nodes, categories = read_nodes(columns, header.pop("tree_count"), features, allow_multiway=allow_multiway)
         nodes = replace(nodes, smoothing=options.get("smoothing", 0))
         validate_outputs(nodes, header, columns["node_id"], columns.get("stored_value"))
         release_free_memory(nodes.node_count)
-        has_naive_bayes = "likelihoods" in columns
+        if "likelihoods" in columns:
+            header["output"] = create_tree_output(read_naive_bayes_columns(columns, features, nodes.class_count))
         return Model(
             **header,
             categories=categories,
             nodes=nodes,
             conditions=columns["condition"],
-            naive_bayes=read_naive_bayes_columns(columns, features, nodes.class_count) if has_naive_bayes else None,
             learner_state={name: columns[name] for name in STREAM_STATE_SCHEMA.names if name in columns},
             stored_tree_ids=columns["tree_id"][nodes.roots],
             stored_node_ids=columns["node_id"],

@@ -156,5 +156,6 @@ def encode_categories(
     for feature_index in np.bincount(text_features).nonzero()[0].tolist():
         is_selected = text_features == feature_index
         encoded = texts.filter(is_selected).dictionary_encode()
-        indices[is_selected], categories[feature_index] = encoded.indices, encoded.dictionary.to_pylist()
+        indices[is_selected] = encoded.indices
+        categories[feature_index] = encoded.dictionary.to_pylist()
     return create_list_array(pa.array(indices), lengths), categories

@@ -38,8 +38,8 @@ def validate_outputs(
 
     `header` is the result of `read_info`. `outputs`, if it is passed, replaces `nodes.outputs`.
     """
-    if boosting := header["boosting"]:
-        is_binary = boosting.link == "logit" and header["classes"]
+    if header["output"].has_score_terms:
+        is_binary = header["output"].is_binary(len(header["classes"]))
         expected_classes = 1 if is_binary else nodes.predicted_class[nodes.roots][nodes.tree_index]
         is_valid = nodes.predicted_class == expected_classes
         require_nodes(node_ids, is_valid, "has a prediction that is not the class that its tree adds to")

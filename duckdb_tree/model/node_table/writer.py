@@ -90,7 +90,7 @@ class LazyNodeTable:
         parent = nodes.parent[rows]
         is_last_child = nodes.is_last_child[rows]
         is_root = parent < 0
-        split_kind = nodes.split_kind[parent] * ~is_root  # of the parent
+        split_kind = np.where(is_root, LEAF, nodes.split_kind[parent])  # of the parent
         is_categorical = split_kind == CATEGORICAL
         feature_names = pa.array([column.name for column in model.features], pa.string())
         root_infos = pa.array([self._info_by_tree[tree] for tree in nodes.tree_index[rows][is_root]], pa.string())
@@ -150,10 +150,8 @@ def _compute_model_id(model: Model, info: dict[str, Any], extra_columns: dict[st
     arrays = [nodes.split_kind, nodes.feature, nodes.threshold[nodes.split_kind == THRESHOLD], nodes.takes_missing]
     arrays += [nodes.row_count, nodes.weight, nodes.impurity]
     arrays += [statistics.offsets, statistics.class_indices, statistics.weights] if nodes.class_count else [nodes.value]
-    if model.boosting:
-        digest.update(
-            json.dumps([info["link"], info["baseline"], info.get("bounds"), model.tree_scores.tolist()]).encode()
-        )
+    if hashed_values := model.output.list_hashed_values(model):
+        digest.update(json.dumps(hashed_values).encode())
     nested_arrays = [extra_columns[name] for name in NAIVE_BAYES_SCHEMA.names if name in extra_columns]
     if len(children := ((nodes.split_kind[nodes.parent] == CATEGORICAL) & nodes.is_last_child).nonzero()[0]):
         nested_arrays.append(model.take_category_texts(children, np.ones(len(children), bool)))

@@ -157,7 +157,7 @@ def test_model_cache_evicts_the_least_recently_used(database, monkeypatch):
     [largest] = model_cache._models.values()
     monkeypatch.setattr(model_cache, "MAX_CACHE_BYTES", largest.byte_count)
     fetch_value(database, query.format(0))
-    assert [loaded.model.nodes.node_count for loaded in model_cache._models.values()] == [3]
+    assert [loaded.signature.nodes.node_count for loaded in model_cache._models.values()] == [3]
 
 
 def test_stream_reads_a_union_in_row_order(any_connection):

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from string.templatelib import Template
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ from duckdb_tree.data.literals import format_category_literal, quote_identifier
 from duckdb_tree.errors import TreeError
 from duckdb_tree.model.arguments import find_requested_class
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.signature import ModelSignature
+from duckdb_tree.model.tree import Tree
 from duckdb_tree.runtime.jit import Array
 
 KEY_COLUMN_NAME = "group_key"
@@ -35,30 +37,38 @@ class GroupRun(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupedModel(Model):
-    """The inherited fields describe all groups at once, and only their `models` have outputs.
+class ModelSet(ModelSignature):
+    """`classes` and `features` are the unions of the groups', and `training_info` is the first group's."""
 
-    `classes` and `features` are the unions of the groups', and the group column is a further, last feature. `nodes`
-    has the trees of one group after another.
-    """
-
-    keys: list[GroupKey]
+    key_column: Column
+    keys: list[GroupKey]  # sorted, with None last
+    create_model: Callable[[int], Model]  # of a group
+    # For the prediction kernel, which takes all groups at once:
+    all_nodes: Tree  # the trees of one group after another, with indices into the unions
     tree_counts: Array  # int64 (group_count,)
     runs: list[GroupRun]
-    create_model: Callable[[int], Model]  # of a group
 
     @functools.cached_property
     def models(self) -> list[Model]:
         """Prediction does not need them, and would take longer to create them than to score their rows."""
         return list(map(self.create_model, range(len(self.keys))))
 
-    @property
-    def key_column(self) -> Column:
-        return self.features[-1]
-
     @functools.cached_property
     def used_features(self) -> Array:
-        return np.append(np.unique(self.nodes.feature[self.nodes.feature >= 0]), len(self.features) - 1)
+        split_features = self.all_nodes.feature
+        return np.unique(split_features[split_features >= 0]).astype(np.int64)
+
+    @property
+    def key_texts(self) -> list[str]:
+        return [key for key in self.keys if key is not None]
+
+    @property
+    def input_columns(self) -> list[Column]:
+        return [*super().input_columns, self.key_column]
+
+    @property
+    def input_categories(self) -> list[list[str]]:
+        return [*super().input_categories, self.key_texts]
 
     def find_own_label(self, label: str | None) -> str | None:
         """Return the form that `classes` has of a label, which at least one group must have."""
@@ -73,7 +83,18 @@ class GroupedModel(Model):
         """Return the groups that have this class and this tree. If none has the tree, the first will report that."""
         label = self.find_own_label(label)
         groups = [group for group, model in enumerate(self.models) if label is None or label in model.classes]
-        return [g for g in groups if tree_id is None or tree_id in self.models[g].tree_ids.tolist()] or groups[:1]
+        if tree_id is None:
+            return groups
+        return [group for group in groups if tree_id in self.models[group].tree_ids.tolist()] or groups[:1]
+
+    def map_groups[Result](self, function: Callable[[Model], Result], groups: Iterable[int]) -> dict[GroupKey, Result]:
+        """Apply a function of one model to each of `groups`. An error names its group."""
+        results = {}
+        for group in groups:
+            key = self.keys[group]
+            with name_group_in_errors(self.key_column, key):
+                results[key] = function(self.models[group])
+        return results
 
 
 def sort_keys(values: pa.Array, column: Column) -> tuple[Array, list[str]]:

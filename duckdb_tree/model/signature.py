@@ -1,0 +1,94 @@
+"""What a model reads and predicts, without its trees. It is all that a Model and a ModelSet have in common."""
+
+import contextlib
+import functools
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from duckdb_tree.data.casts import canonicalize_label
+from duckdb_tree.data.column_types import Column
+from duckdb_tree.errors import TreeError, format_list
+from duckdb_tree.model.kinds import KINDS, KindSpec
+from duckdb_tree.runtime.jit import Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSignature(ABC):
+    kind: str  # a key of KINDS
+    target: Column  # what is predicted; see `Output.is_supervised`
+    classes: list[str]  # the labels, sorted unless the model is imported; empty for regression
+    features: list[Column]
+    categories: list[list[str]]  # for each feature, the texts that the splits index
+    # The keys of the node table's `info` after `features`: options, rows_used, rows_skipped, skipped_columns and the
+    # learner's own.
+    training_info: dict[str, Any]
+    session_time_zone: str | None = None  # of the session that loaded it, in which the rows' timestamps compare
+
+    @property
+    @abstractmethod
+    def used_features(self) -> Array:
+        """int64: the indices of the features that prediction reads, ascending."""
+
+    @property
+    def input_columns(self) -> list[Column]:
+        """The columns that a row must have. The used features come first."""
+        return [self.features[index] for index in self.used_features]
+
+    @property
+    def input_categories(self) -> list[list[str]]:
+        """The categories that the model knows of each of `input_columns`."""
+        return [self.categories[index] for index in self.used_features]
+
+    @property
+    def kind_spec(self) -> KindSpec:
+        return KINDS[self.kind]
+
+    @property
+    def is_regression(self) -> bool:
+        """Whether a prediction is a number instead of a class."""
+        return not self.classes
+
+    @property
+    def output_count(self) -> int:
+        """The number of values in a prediction: a probability for each class, or one number."""
+        return max(len(self.classes), 1)
+
+    @functools.cached_property
+    def class_labels(self) -> pa.StringArray:
+        return pa.array(self.classes, pa.string())
+
+    @functools.cached_property
+    def numeric_labels(self) -> tuple[Array, Array]:
+        """The labels as int64 and as float64, each (class_count,), with 0 where a label has no such value."""
+        integers = np.zeros(len(self.classes), np.int64)
+        doubles = np.zeros(len(self.classes))
+        for class_index, label in enumerate(self.classes):
+            with contextlib.suppress(ValueError, OverflowError):
+                doubles[class_index] = float(label)
+                integers[class_index] = int(label)
+            if label == "true":
+                integers[class_index] = 1
+        return integers, doubles
+
+    @functools.cached_property
+    def class_index_by_label(self) -> dict[str, int]:
+        """The model's own labels, and every other form of them that `find_class_index` has resolved."""
+        return {label: class_index for class_index, label in enumerate(self.classes)}
+
+    def require_classifier(self) -> None:
+        if self.is_regression:
+            raise TreeError("a regression model has no classes or probabilities", "use predict, without a label")
+
+    def find_class_index(self, label: str) -> int:
+        """Return the index of the class that a label of any SQL type denotes, such as '1.0' for the class '1'."""
+        if label not in self.class_index_by_label:
+            self.require_classifier()
+            canonical_label = canonicalize_label(label, self.target)
+            if canonical_label is None or canonical_label not in self.class_index_by_label:
+                raise TreeError(f"the model has no class {label!r}", f"its classes are {format_list(self.classes, 30)}")
+            self.class_index_by_label[label] = self.class_index_by_label[canonical_label]
+        return self.class_index_by_label[label]
