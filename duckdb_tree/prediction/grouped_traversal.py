@@ -116,7 +116,7 @@ def _write_values(
     groups: CompiledGroups, group: Record, sums: Array, row: int, entry_count: int, out: PredictionOutputs
 ) -> int:
     """`sums` is float64 (1, output_count). Return the new `entry_count`."""
-    if groups.is_boosted:
+    if groups.is_boosted and group.output_count:  # NO_GROUP has no outputs
         apply_inverse_link(group.link, (group.min_value, group.max_value), sums)
     if not len(out.classes):
         out.values[row] = 0.0  # also the probability of a class that the group lacks
