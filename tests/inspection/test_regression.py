@@ -31,6 +31,9 @@ def test_metrics_match_scikit_learn(model_connection):
     targets, predictions = np.array(fetch_rows(model_connection, "SELECT y, predict('m', t) FROM t")).T
     functions = {"rmse": metrics.root_mean_squared_error, "mae": metrics.mean_absolute_error, "r2": metrics.r2_score}
     expected = {name: function(targets, predictions) for name, function in functions.items()}
+    expected["loss"] = metrics.mean_squared_error(targets, predictions)
+    expected["baseline_loss"] = targets.var()
+    expected["bias"] = (predictions - targets).mean()
     assert fetch_metrics(model_connection) == pytest.approx(
         {"row_count": 3000, "baseline_rmse": targets.std(), **expected}
     )
