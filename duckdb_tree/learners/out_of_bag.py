@@ -29,7 +29,9 @@ from duckdb_tree.training.objective.target import RowStatistics, get_row_weight
 SMOOTHING_GRID = np.array([1 / 16, *2.0 ** np.arange(-2, 13)])
 _LIMB_BASE = 2.0**28  # the final losses are summed in three fixed-point limbs
 _LOG_LOSS_BOUND = 64.0
-_LOG_LOSS_SCALE, _SQUARED_ERROR_SCALE = 2.0**36, 2.0**45  # for sums over fewer than 2¹⁷ rows
+# For sums over fewer than 2¹⁷ rows.
+_LOG_LOSS_SCALE = 2.0**36
+_SQUARED_ERROR_SCALE = 2.0**45
 _OUTPUTS_PER_BLOCK = 1 << 18
 _MAX_BATCH_CELLS = 1 << 24  # nodes times classes, of the trees whose outputs are in memory together
 _PATH_BYTES = 8 * (MAX_DEPTH + 1)
@@ -50,7 +52,10 @@ class OutOfBagSums:
 class OutOfBagEvaluator:
     def __init__(self, dataset: BinnedDataset, row_seeds: Array, context: ExecutionContext) -> None:
         assert dataset.target
-        self._dataset, self._target, self._row_seeds, self._context = dataset, dataset.target, row_seeds, context
+        self._dataset = dataset
+        self._target = dataset.target
+        self._row_seeds = row_seeds
+        self._context = context
         self._router = RowRouter(dataset, context)
         self._trees: list[tuple[int, Tree]] = []
 
@@ -65,15 +70,18 @@ class OutOfBagEvaluator:
         """Return int64: the weighted log loss or squared error for each of SMOOTHING_GRID, on a sample of the rows."""
         is_sampled = self._context.allocate_array(self._dataset.row_count, np.bool_)
         np.less_equal(self._row_seeds.view(np.uint64), int(row_fraction * (2**64 - 2048)), out=is_sampled)
-        sampled_rows, statistics = find_selected_rows(is_sampled, self._context), self._dataset.row_statistics
+        sampled_rows = find_selected_rows(is_sampled, self._context)
+        statistics = self._dataset.row_statistics
         # Rows with the same label are then adjacent, and find each other's estimates in the cache.
         sampled_rows = sampled_rows[statistics.labels[sampled_rows].argsort(kind="stable")]
-        row_seeds, labels = self._row_seeds[sampled_rows], statistics.labels[sampled_rows].astype(np.int64)
+        row_seeds = self._row_seeds[sampled_rows]
+        labels = statistics.labels[sampled_rows].astype(np.int64)
 
         def estimate_rows(sample_id: int, tree: Tree) -> tuple[Array, Array]:
             positions = self._find_oob_indices(row_seeds, sample_id)
             leaves = self._router.find_leaves(tree, sampled_rows[positions])
-            estimates, cache = np.empty((len(leaves), len(SMOOTHING_GRID))), np.empty(_CACHE_SIZE, _CACHE_DTYPE)
+            estimates = np.empty((len(leaves), len(SMOOTHING_GRID)))
+            cache = np.empty(_CACHE_SIZE, _CACHE_DTYPE)
             cache["node"] = -1
             _fill_estimates(_get_path_means(tree), tree.class_count, leaves, labels[positions], cache, estimates)
             return positions, estimates
@@ -86,10 +94,12 @@ class OutOfBagEvaluator:
         return losses
 
     def compute_score_sums(self, smoothing: float) -> OutOfBagSums:
-        dataset, output_count = self._dataset, self._target.target_count
+        dataset = self._dataset
+        output_count = self._target.target_count
         # For each row, the sum of its leaves' outputs, followed by the number of trees.
         output_sums = self._context.allocate_array((dataset.row_count, output_count + 1), np.float64)
-        output_sums[:], step = 0, _OUTPUTS_PER_BLOCK // output_count
+        output_sums[:] = 0
+        step = _OUTPUTS_PER_BLOCK // output_count
 
         def route_oob_rows(sample_id: int, tree: Tree) -> tuple[Tree, Array, Array]:
             rows = self._find_oob_indices(self._row_seeds, sample_id)
@@ -108,11 +118,16 @@ class OutOfBagEvaluator:
             cost = output_sums.size * len(routed_trees) / 2
             self._context.parallel_map_ranges(partial(add_outputs, routed_trees), dataset.row_count, cost)
             routed_trees.clear()  # before the next batch is allocated
-        sums, (labels, _, targets) = OutOfBagSums(np.zeros(5, np.int64), ScoreHistogram()), dataset.row_statistics
+        sums = OutOfBagSums(np.zeros(5, np.int64), ScoreHistogram())
+        labels = dataset.row_statistics.labels
+        targets = dataset.row_statistics.target_values
         _accumulate_scores(output_sums, labels, targets, self._target.value_range, sums.totals)
-        for start in range(0, dataset.row_count if output_count == 2 else 0, _OUTPUTS_PER_BLOCK):
-            rows = start + output_sums[start : start + _OUTPUTS_PER_BLOCK, -1].nonzero()[0]
-            sums.scores.add_batch(output_sums[rows, 1] / output_sums[rows, -1], labels[rows] == 1, np.ones(len(rows)))
+        if output_count == 2:
+            for start in range(0, dataset.row_count, _OUTPUTS_PER_BLOCK):
+                rows = start + output_sums[start : start + _OUTPUTS_PER_BLOCK, -1].nonzero()[0]
+                sums.scores.add_batch(
+                    output_sums[rows, 1] / output_sums[rows, -1], labels[rows] == 1, np.ones(len(rows))
+                )
         return sums
 
     def _find_oob_indices(self, row_seeds: Array, sample_id: int) -> Array:
@@ -121,7 +136,8 @@ class OutOfBagEvaluator:
 
     def _map_trees[Result](self, function: Callable[[int, Tree], Result], row_count: int) -> Iterator[list[Result]]:
         """Yield `function(sample_id, tree)` for one batch of trees after another. It routes up to `row_count` rows."""
-        context, cell_count = self._context, max(tree.node_count for _, tree in self._trees) * self._target.target_count
+        context = self._context
+        cell_count = max(tree.node_count for _, tree in self._trees) * self._target.target_count
         batch_size = min(2 * context.thread_count, max(_MAX_BATCH_CELLS // cell_count, 1))
         for trees in batched(self._trees, batch_size, strict=False):
             yield context.parallel_map(lambda item: function(*item), trees, 20 * row_count * len(trees))
@@ -144,16 +160,21 @@ def _get_path_means(tree: Tree) -> ClassFrequencies:
     """A regression tree's means take the form of the frequencies of a single class."""
     if tree.class_count:
         return tree.compute_class_frequencies()
-    offsets, class_indices = np.arange(tree.node_count + 1, dtype=np.int32), np.zeros(tree.node_count, np.uint16)
+    offsets = np.arange(tree.node_count + 1, dtype=np.int32)
+    class_indices = np.zeros(tree.node_count, np.uint16)
     return ClassFrequencies(tree.parent, tree.row_count, offsets, class_indices, tree.value, 0.0)
 
 
 @jit_inline
 def _find_frequency(tree: ClassFrequencies, node: int, label: int) -> float:
-    low, high = tree.offsets[node], tree.offsets[node + 1] - 1
+    low = tree.offsets[node]
+    high = tree.offsets[node + 1] - 1
     while low < high:
         middle = (low + high) >> 1
-        low, high = (middle + 1, high) if tree.class_indices[middle] < label else (low, middle)
+        if tree.class_indices[middle] < label:
+            low = middle + 1
+        else:
+            high = middle
     return tree.frequencies[low] if tree.class_indices[low] == label else 0.0
 
 
@@ -164,14 +185,21 @@ def _fill_estimates(
     """Write each row's smoothed mean, or the smoothed probability of its label, for every value of the grid."""
     path = view_array(np.int64, allocate_stack(_PATH_BYTES), MAX_DEPTH + 1)
     for index in range(len(leaves)):
-        node, label, length = to_int64(leaves[index]), labels[index], 0
+        node = to_int64(leaves[index])
+        label = labels[index]
+        length = 0
         entry = cache[node % _CACHE_SIZE]
         while node >= 0 and (entry.node != node or entry.label != label):
-            path[length], node, length = node, to_int64(tree.parent[node]), length + 1
+            path[length] = node
+            node = to_int64(tree.parent[node])
+            length = length + 1
             entry = cache[node % _CACHE_SIZE]
         for step in range(length - 1, -1, -1):
-            parent, parent_entry, node = node, entry, path[step]
-            entry, mean = cache[node % _CACHE_SIZE], _find_frequency(tree, node, label)
+            parent = node
+            parent_entry = entry
+            node = path[step]
+            entry = cache[node % _CACHE_SIZE]
+            mean = _find_frequency(tree, node, label)
             if parent < 0:
                 # The uniform term scales down the root's frequency alone, which differs by under a row's weight.
                 distance = 1 / class_count - mean if class_count else 0.0
@@ -179,11 +207,14 @@ def _fill_estimates(
                     uniform_fraction = compute_uniform_fraction(tree.row_count[node], SMOOTHING_GRID[column])
                     entry.estimates[column] = mean + uniform_fraction * distance
             else:
-                difference, row_count = mean - parent_entry.mean, tree.row_count[parent]
+                difference = mean - parent_entry.mean
+                row_count = tree.row_count[parent]
                 for column in range(len(SMOOTHING_GRID)):
                     factor = compute_step_factor(row_count, SMOOTHING_GRID[column])
                     entry.estimates[column] = parent_entry.estimates[column] + difference * factor
-            entry.node, entry.label, entry.mean = node, label, mean
+            entry.node = node
+            entry.label = label
+            entry.mean = mean
         for column in range(len(SMOOTHING_GRID)):
             out[index, column] = entry.estimates[column]
 
@@ -193,8 +224,10 @@ def _accumulate_losses(
     sums: Array, rows: Array, statistics: RowStatistics, limits: InfluenceLimits, losses: Array
 ) -> None:
     for index in range(len(rows)):
+        if not sums[index, -1]:  # the row is in every tree's sample
+            continue
         weight = min(get_row_weight(statistics.quantized_values, rows[index]) / limits.weight, 1.0)
-        for grid_index in range(len(losses) if sums[index, -1] else 0):
+        for grid_index in range(len(losses)):
             estimate = sums[index, grid_index] / sums[index, -1]
             if len(statistics.target_values):
                 residual = abs(estimate - statistics.target_values[rows[index]])
@@ -224,8 +257,10 @@ def _accumulate_scores(output_sums: Array, labels: Array, targets: Array, value_
         else:
             predicted = 0
             for label in range(output_sums.shape[1] - 1):
-                predicted = label if output_sums[row, label] > output_sums[row, predicted] else predicted
-            sums[1] += predicted == labels[row]
+                if output_sums[row, label] > output_sums[row, predicted]:
+                    predicted = label
+            if predicted == labels[row]:
+                sums[1] += 1
             term = compute_log_loss(output_sums[row, labels[row]] / output_sums[row, -1]) / _LOG_LOSS_BOUND
         for limb in range(2, 5):
             term = (term - np.trunc(term)) * _LIMB_BASE

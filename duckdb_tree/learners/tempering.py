@@ -19,7 +19,9 @@ def accumulate_losses(priors: Array, log_likelihoods: Array, label: int, weight:
 
     `priors` and `log_likelihoods` are finite float64 (class_count,), and need not be normalized.
     """
-    for index in range(len(losses) if priors[label] > 0 else 0):
+    if priors[label] <= 0:
+        return  # the loss is the same for every exponent
+    for index in range(len(losses)):
         total = 0.0
         for other in range(len(priors)):
             if priors[other] > 0 and other != label:

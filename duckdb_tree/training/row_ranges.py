@@ -9,7 +9,7 @@ from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.jit import Array, jit_kernel
 from duckdb_tree.runtime.sorting import MISSING_RANK, ROW_INDEX_MASK
 from duckdb_tree.training.binning.feature_binning import FeatureBinning
-from duckdb_tree.training.binning.numerical import fit_short_columns
+from duckdb_tree.training.binning.short_columns import fit_short_columns
 from duckdb_tree.training.dataset import BinnedDataset
 from duckdb_tree.training.observations.distinct_rows import hash_cells, hash_distinct_rows
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from duckdb_tree.runtime.elementary import compute_log
 from duckdb_tree.runtime.intrinsics import count_set_bits
-from duckdb_tree.runtime.jit import Array, jit_inline, jit_internal, to_uint64
+from duckdb_tree.runtime.jit import Array, Record, jit_inline, jit_internal, to_uint64
 
 # The rows in `mask`, a part of one word, each add `multiplier` to a statistic.
 TERM_DTYPE = np.dtype([("mask", np.uint64), ("word", np.int32), ("multiplier", np.int32)])
@@ -54,11 +54,12 @@ def create_terms(values: Array, first_row: int) -> Array:
     values = np.pad(values, padding, "edge").reshape(-1, 64)
     minimums = values.min(axis=1)
     excess = (values - minimums[:, None]).ravel()
-    planes = 1 << np.arange(int(excess.max()).bit_length())
-    terms = np.empty((len(planes) + 1, len(minimums)), TERM_DTYPE)
-    terms["mask"] = pack_words(np.vstack([is_member, is_member & (excess & planes[:, None] != 0)]))
+    bit_planes = 1 << np.arange(int(excess.max()).bit_length())
+    terms = np.empty((len(bit_planes) + 1, len(minimums)), TERM_DTYPE)
+    terms["mask"] = pack_words(np.vstack([is_member, is_member & (excess & bit_planes[:, None] != 0)]))
     terms["word"] = first_row // 64 + np.arange(len(minimums))
-    terms["multiplier"][0], terms["multiplier"][1:] = minimums, planes[:, None]
+    terms["multiplier"][0] = minimums
+    terms["multiplier"][1:] = bit_planes[:, None]
     return terms.T[(terms["mask"] != 0).T & (terms["multiplier"] != 0).T]
 
 
@@ -91,30 +92,42 @@ def score_branches(sample: SampleBitmaps, path: Array, counts: Array, sums: Arra
             for branch in path:
                 mask &= word[branch] if branch < condition_count else ~word[branch - condition_count]
             if mask:
-                for condition in range(0 if term_count else condition_count):
-                    counts[condition] = 0
+                if not term_count:
+                    for condition in range(condition_count):
+                        counts[condition] = 0
                 for condition in range(condition_count):
                     counts[condition] += count_set_bits(mask & word[condition]) * multiplier
                 term_count += 1
         if not term_count:
             continue
-        work += term_count + _STATISTIC_WORK + _LOGARITHM_WORK * sample.is_entropy
+        work += term_count + _STATISTIC_WORK
+        if sample.is_entropy:
+            work += _LOGARITHM_WORK
         total = counts[0]
         scale = statistic.scale
         for condition in range(condition_count):
-            values[condition], right_values[condition] = counts[condition] * scale, (total - counts[condition]) * scale
-        for branch in range(len(scores) if statistic.roles >> TARGET and sample.error_weight else 0):
-            majorities[branch] = max(majorities[branch], values[branch])
+            count = counts[condition]
+            values[condition] = count * scale
+            right_values[condition] = (total - count) * scale
+        if _has_role(statistic, TARGET) and sample.error_weight:
+            for branch in range(len(scores)):
+                majorities[branch] = max(majorities[branch], values[branch])
         for role in range(TARGET + 1):
-            if statistic.roles >> role & 1:
+            if _has_role(statistic, role):
                 _accumulate_values(values, role == TARGET, sample.is_entropy, sums[to_uint64(role)])
     # The loss is Σy² − (Σy)² / weight over the class indicators or the target, or else weight × entropy.
     for branch in range(len(scores)):
         weight = weights[branch]
         score = targets[branch] - weight * compute_log(weight) if sample.is_entropy else targets[branch] / weight
         score += sample.error_weight * majorities[branch]
-        scores[branch] = (score if row_counts[branch] >= sample.min_leaf_rows else -np.inf) if weight else EMPTY_SCORE
+        score = score if row_counts[branch] >= sample.min_leaf_rows else -np.inf
+        scores[branch] = score if weight else EMPTY_SCORE
     return work * condition_count
+
+
+@jit_inline
+def _has_role(statistic: Record, role: int) -> bool:
+    return (statistic.roles >> role) & 1 != 0
 
 
 @jit_inline

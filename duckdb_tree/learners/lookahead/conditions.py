@@ -34,16 +34,12 @@ class Condition(NamedTuple):
 type Plan = list[Condition | None]  # a tree in preorder, with None for a leaf
 
 
-def count_value_bins(layout: Record) -> int:
-    """Return the number of bins before the missing bin of a FEATURE_LAYOUT_DTYPE record."""
-    return int(layout["bin_count"] - (layout["missing_bin"] >= 0))
-
-
 def estimate_condition_count(feature_layout: Array) -> int:
     """Return about how many conditions `iter_feature_conditions` yields for all features."""
     bin_counts = feature_layout["bin_count"]
     has_missing = feature_layout["missing_bin"] >= 0
-    threshold_counts = np.minimum(bin_counts - 1, len(_QUANTILES)) * (1 + has_missing)
+    missing_side_counts = np.where(has_missing, 2, 1)
+    threshold_counts = np.minimum(bin_counts - 1, len(_QUANTILES)) * missing_side_counts
     subset_counts = 2 ** np.clip(bin_counts - 1, 0, MAX_EXHAUSTIVE_CATEGORIES) - 1
     return int(np.where(feature_layout["category_count"], subset_counts, threshold_counts).sum())
 
@@ -120,7 +116,9 @@ def _iter_subsets(bins: Array, labels: Array, targets: Array, weights: Array) ->
         return (order[:size] for size in dict.fromkeys((_QUANTILES * (len(order) - 1) + 1).astype(np.int64).tolist()))
 
     frequent_labels = np.argsort(-np.bincount(labels), kind="stable")[:_MAX_ORDERED_CLASSES].tolist()
-    prefixes = interleave_items(map(iter_prefixes, frequent_labels[: 1 if len(frequent_labels) == 2 else None]))
+    if len(frequent_labels) == 2:  # the second class would give the reverse order
+        frequent_labels.pop()
+    prefixes = interleave_items(map(iter_prefixes, frequent_labels))
     subsets = interleave_items([([category] for category in by_weight), prefixes])
     if not is_exhaustive:
         yield from itertools.islice(subsets, 2 * len(_QUANTILES))

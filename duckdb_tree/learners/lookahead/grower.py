@@ -21,7 +21,8 @@ from duckdb_tree.training.splitting.types import create_feature_layout
 MAX_PLANNED_LEAVES = 32  # a larger tree is greedy below these
 # These apply to a tree that will be pruned. docs/lookahead.md says how they were chosen.
 _ERROR_WEIGHT = 1.5  # of the misclassified weight, which is added to the impurity
-_CLASS_SPLIT_COST, _REGRESSION_SPLIT_COST = 4.0, 12.0  # in units of a row's mean loss
+_CLASS_SPLIT_COST = 4.0  # in units of a row's mean loss
+_REGRESSION_SPLIT_COST = 12.0
 _BITS_PER_PLANNED_LEAF = 2.5
 _BITS_PER_EXTRA_LEAF = 9.0
 _ERROR_Z_SCORE = 2.0
@@ -52,7 +53,8 @@ class LookaheadGrower:
         distinct_values = {}
         for feature, binning in enumerate(binnings):
             if binning.is_presorted:
-                values = distinct_values[feature] = self.query(LookaheadRows.get_distinct_values, feature)
+                values = self.query(LookaheadRows.get_distinct_values, feature)
+                distinct_values[feature] = values
                 binnings[feature] = replace(binning, is_presorted=False, min_values=values, max_values=values)
         layout = create_feature_layout(binnings)
         row_count = greedy_tree.row_count.item(0)
@@ -60,7 +62,9 @@ class LookaheadGrower:
         is_pruned = options.prune != "none"
         error_weight = _ERROR_WEIGHT if is_pruned and metadata.target.classes else 0.0
         refiner = PlanRefiner(self.query, grower, metadata.target, layout, greedy_tree.impurity.item(0), error_weight)
-        cost_in_rows = is_pruned * (_CLASS_SPLIT_COST if metadata.target.classes else _REGRESSION_SPLIT_COST)
+        cost_in_rows = 0.0
+        if is_pruned:
+            cost_in_rows = _CLASS_SPLIT_COST if metadata.target.classes else _REGRESSION_SPLIT_COST
         split_cost = max(cost_in_rows * _sum_impurity(baseline) / row_count, options.complexity or 0)
         planner = Planner(refiner=refiner, row_count=row_count, max_leaves=max_leaves, split_cost=split_cost)
         initial_tree = baseline.prune_splits(find_max_leaves_subtree(baseline, max_leaves))

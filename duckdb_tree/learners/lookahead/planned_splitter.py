@@ -89,7 +89,8 @@ class PlannedSplitter:
             is_swapped = belongs_right and infrequent_bin not in right_bins
             categories = right_bins if is_swapped else left_bins
             left_categories[split["category_offset"] :][: len(categories)] = categories
-            split["kind"], split["category_count"] = CATEGORICAL, len(categories)
+            split["kind"] = CATEGORICAL
+            split["category_count"] = len(categories)
             split["missing_goes_left"] = saw_missing and missing_goes_left != is_swapped
             return bool(is_swapped)
         gap = np.array([left_bins[-1], right_bins[0]])

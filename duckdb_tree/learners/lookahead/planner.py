@@ -9,7 +9,6 @@ import numpy as np
 from duckdb_tree.learners.lookahead.conditions import (
     Condition,
     Plan,
-    count_value_bins,
     estimate_condition_count,
     interleave_items,
     iter_feature_conditions,
@@ -17,8 +16,10 @@ from duckdb_tree.learners.lookahead.conditions import (
 )
 from duckdb_tree.learners.lookahead.refinement import EvaluatedPlan, PlanRefiner
 from duckdb_tree.learners.lookahead.sample import Sample
-from duckdb_tree.learners.lookahead.search import CONDITION_DTYPE, LEAF_NODE, SearchSettings, run_chain
+from duckdb_tree.learners.lookahead.search import run_chain
+from duckdb_tree.learners.lookahead.working_tree import CONDITION_DTYPE, LEAF_NODE, SearchSettings
 from duckdb_tree.training.splitting.categorical import MAX_EXHAUSTIVE_CATEGORIES
+from duckdb_tree.training.splitting.types import count_value_bins
 
 _MIN_CONDITIONS = 384
 _MAX_CONDITIONS = 2048
@@ -26,7 +27,8 @@ _MIN_CONDITIONS_PER_FEATURE = 4
 _MAX_SAMPLE_BITS = 1 << 22  # rows times conditions
 _MAX_SAMPLE_ROWS = 1 << 17
 _MIN_PRECISION = 6  # bits of a weight or a target
-_WORK_PER_LEAF, _MAX_WORK = 3 << 23, 1 << 29  # of one chain, in the units of `score_branches`
+_WORK_PER_LEAF = 3 << 23  # of one chain, in the units of `score_branches`
+_MAX_WORK = 1 << 29
 _FINE_EFFORT = 0.25  # of the last search, relative to the main one
 _TRIALS_PER_ROW = 0.5
 _TEMPERATURE = 0.05  # as a fraction of the root's loss, divided by the number of leaves

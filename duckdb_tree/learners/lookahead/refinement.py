@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from duckdb_tree.learners.lookahead.conditions import Condition, Plan, count_value_bins
+from duckdb_tree.learners.lookahead.conditions import Condition, Plan
 from duckdb_tree.learners.lookahead.rows import ROUTE_DTYPE, LookaheadRows, RoutingTable, RowQuery
 from duckdb_tree.runtime.elementary import LN_2
 from duckdb_tree.runtime.jit import Array
@@ -20,9 +20,11 @@ from duckdb_tree.training.objective.target import Target
 from duckdb_tree.training.splitting.categorical import MAX_EXHAUSTIVE_CATEGORIES
 from duckdb_tree.training.splitting.gain import compute_impurities
 from duckdb_tree.training.splitting.monotone import is_split_allowed, split_bounds
-from duckdb_tree.training.splitting.types import Constraint
+from duckdb_tree.training.splitting.types import Constraint, count_value_bins
 
-_MAX_PASSES, _MAX_ROW_VISITS = 4, 4_000_000  # limits on trying moves; there is at least one pass
+# Limits on trying moves. There is at least one pass.
+_MAX_PASSES = 4
+_MAX_ROW_VISITS = 4_000_000
 _MAX_WINDOW = 1 << 15  # bins around a threshold
 _LOSS_UNITS = 2.0**16  # the mean loss of a row at the root
 _MIN_PROBABILITY = 1e-4  # bounds a row's log loss
@@ -76,12 +78,15 @@ class PlanRefiner:
 
     def _iter_moves(self, evaluated: EvaluatedPlan) -> Iterator[tuple[int, int, Condition]]:
         """Yield the reduction in loss, the node and the new condition of each split that can be improved."""
-        for node, (bins, goes_left, _, differences) in evaluated.buckets.items():
+        for node, buckets in evaluated.buckets.items():
+            bins = buckets.bins
+            goes_left = buckets.goes_left
+            differences = buckets.loss_differences
             condition = evaluated.plan[node]
             assert condition
             layout = self.feature_layout[condition.feature]
             gains = np.where(goes_left, differences, -differences)
-            min_gain = _NOISE_FACTOR * _LOSS_UNITS * (layout["category_count"] > MAX_EXHAUSTIVE_CATEGORIES)
+            min_gain = _NOISE_FACTOR * _LOSS_UNITS if layout["category_count"] > MAX_EXHAUSTIVE_CATEGORIES else 0
             is_left = goes_left ^ (gains > min_gain)
             if layout["category_count"]:
                 condition = Condition(condition.feature, -1, tuple(bins[is_left & (bins >= 0)].tolist()))

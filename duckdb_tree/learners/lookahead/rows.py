@@ -1,4 +1,4 @@
-"""The lookahead's access to one partition of the rows. Results are integers that can be summed over partitions."""
+"""The lookahead's access to one shard of the rows. Results are integers that can be summed over shards."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
@@ -25,7 +25,7 @@ _MAX_LOSS_DIFFERENCE = 2.0**30  # of one row, so that sums cannot overflow
 
 class RowQuery(Protocol):
     def __call__(self, method: Callable[..., Any], *arguments: Any) -> Array:
-        """Call a method of `LookaheadRows` on every partition, and return the sum of the results."""
+        """Call a method of `LookaheadRows` on every shard, and return the sum of the results."""
 
 
 class RoutingTable(NamedTuple):
@@ -87,7 +87,7 @@ class LookaheadRows:
         self._sorted_keys.sort()
 
     def get_distinct_values(self, feature: int) -> Array:
-        """Return the value of each bin of a presorted feature. Only a dataset of one partition has such features."""
+        """Return the value of each bin of a presorted feature. Only a dataset of one shard has such features."""
         return self._distinct_values[feature]
 
     def count_smaller_keys(self, keys: Array) -> Array:
@@ -165,8 +165,10 @@ class LookaheadRows:
 @jit_kernel
 def _route_rows(table: RoutingTable, chunk: _Chunk, scratch: _Scratch, leaf_sums: Array, bucket_sums: Array) -> None:
     """Works node by node, since a traversal for each row would mispredict its branches."""
-    routes, _, loss_factors = table
-    buckets, leaves, rows = scratch
+    routes = table.routes
+    loss_factors = table.loss_factors
+    leaves = scratch.leaves
+    rows = scratch.rows
     for start in range(0, len(chunk.labels), _TILE_ROWS):
         labels = chunk.labels[start : start + _TILE_ROWS]
         values = chunk.quantized_values[start:]
@@ -183,12 +185,13 @@ def _route_rows(table: RoutingTable, chunk: _Chunk, scratch: _Scratch, leaf_sums
                 continue
             count = to_uint64(0)
             subtree_size = to_uint64(routes[node].stop - node)
-            for row in range(len(labels)):
+            for row in range(len(labels)):  # a branchless filter
+                is_in_subtree = to_uint64(row_leaves[row] - node) < subtree_size  # an earlier leaf wraps around
                 rows[count] = row
-                count += to_uint64(to_uint64(row_leaves[row] - node) < subtree_size)
+                count += to_uint64(is_in_subtree)
             first_leaves = leaves[node + 1]
             second_leaves = leaves[routes[node].second_child]
-            row_buckets = buckets[node]
+            row_buckets = scratch.buckets[node]
             for row in rows[:count]:
                 first = loss_factors[first_leaves[row]]
                 second = loss_factors[second_leaves[row]]
@@ -202,7 +205,9 @@ def _route_rows(table: RoutingTable, chunk: _Chunk, scratch: _Scratch, leaf_sums
 
 @jit_inline
 def _find_leaves(table: RoutingTable, chunk_bins: Array, start: int, row_count: int, scratch: _Scratch) -> None:
-    routes, left_masks, _ = table
+    """Fill `scratch.leaves` for every node and row, whether or not the row reaches the node, from the leaves up."""
+    routes = table.routes
+    left_masks = table.left_masks
     for node in range(len(routes) - 1, -1, -1):
         route = routes[node]
         buckets = scratch.buckets[node]
@@ -224,4 +229,4 @@ def _find_leaves(table: RoutingTable, chunk_bins: Array, start: int, row_count: 
         for row in range(row_count):
             first = first_leaves[row]
             second = second_leaves[row]
-            out[row] = second ^ ((first ^ second) & left_masks[buckets[row]])
+            out[row] = second ^ ((first ^ second) & left_masks[buckets[row]])  # `first` where the mask is set

@@ -1,6 +1,6 @@
 """The rows that the search sees: all of a small table, and otherwise a systematic sample in the order of a hash.
 
-Identical rows are adjacent in that order, so the sample depends neither on row order nor on the partitioning.
+Identical rows are adjacent in that order, so the sample depends neither on row order nor on the shards.
 """
 
 from dataclasses import dataclass
@@ -56,13 +56,14 @@ class Sample:
         for bit in reversed(range(shift)):  # a binary search for the key of each rank
             keys |= (query(LookaheadRows.count_smaller_keys, keys | 1 << bit) <= ranks) << bit
         columns = query(LookaheadRows.fetch_rows, keys, features)
-        if columns[0].max() > 1:  # identical rows are in several partitions
+        if columns[0].max() > 1:  # identical rows are in several shards
             columns = columns // columns[0]
 
         values = columns[1 + len(features) :]
         row_counts = class_counts[labels] / sizes[labels]
         weights = row_counts * (values[1] if target.is_weighted else 1)
-        targets = weights = weights / weights.mean()
+        weights = weights / weights.mean()
+        targets = weights
         if target.is_regression:
             deviations = values[0] / (values[1] if target.is_weighted else 1)
             deviations -= np.average(deviations, weights=weights)
@@ -91,7 +92,9 @@ class Sample:
             sources = [(0, self.targets, 1 << TARGET | 1 << MEAN), (0, self.weights, 1 << WEIGHT)]
         else:
             labels, starts = np.unique(self.labels, return_index=True)
-            roles = 1 << TARGET | 1 << WEIGHT | (labels == 1) * (len(target.classes) == 2) << MEAN
+            roles = np.full(len(labels), 1 << TARGET | 1 << WEIGHT)
+            if len(target.classes) == 2:  # a mean is the frequency of the second class
+                roles[labels == 1] |= 1 << MEAN
             sources = list(zip(starts, np.split(self.weights, starts[1:]), roles, strict=True))
         if target.is_weighted:
             sources.append((0, self.row_counts, 1 << ROW_COUNT))
@@ -105,7 +108,9 @@ class Sample:
             integers = np.rint(values / scale).astype(np.int64)
             integers[(integers == 0) & (values > 0)] = 1  # no row may be left without weight
             terms.append(create_terms(integers, first_row))
-            statistics.append((offset, offset := offset + len(terms[-1]), statistic_roles, scale))
+            stop = offset + len(terms[-1])
+            statistics.append((offset, stop, statistic_roles, scale))
+            offset = stop
         # Unweighted rows are counted by their weights.
         rows_per_unit = 1.0 if target.is_weighted else self.row_counts.mean()
         return SampleBitmaps(

@@ -18,7 +18,7 @@ from duckdb_tree.learners.nbtree.training_data import (
 )
 from duckdb_tree.model.tree import CATEGORICAL, LEAF
 from duckdb_tree.runtime.jit import Array, Record, jit_inline, jit_internal, jit_kernel, to_int64, to_uint64
-from duckdb_tree.training.histogram.row_major import accumulate_sparse_histogram
+from duckdb_tree.training.histogram.feature_sums import accumulate_sparse_histogram
 from duckdb_tree.training.objective.target import get_row_weight
 from duckdb_tree.training.splitting import numerical, types
 from duckdb_tree.training.splitting.gain import count_targets, create_search_node, is_better_split
@@ -50,11 +50,16 @@ class CandidateScratch(NamedTuple):
 
     @classmethod
     def allocate_buffers(cls, data: NBTreeTrainingData) -> CandidateScratch:
-        max_bin_count, width = int(data.feature_layout["bin_count"].max(initial=1)), data.layout.row_count_index + 1
-        shapes = (data.layout.stored_count, max_bin_count), (2, width), width, len(data.feature_layout)
-        buffers = (np.zeros(shape, np.int64) for shape in (*shapes, types.count_global_bins(data.feature_layout)))
+        max_bin_count = int(data.feature_layout["bin_count"].max(initial=1))
+        width = data.layout.row_count_index + 1
         return cls(
-            SplitScratch.allocate_buffers(data.layout, max_bin_count), SplitParameters(is_entropy=True), *buffers
+            split_scratch=SplitScratch.allocate_buffers(data.layout, max_bin_count),
+            parameters=SplitParameters(is_entropy=True),
+            histogram=np.zeros((data.layout.stored_count, max_bin_count), np.int64),
+            sum_buffers=np.zeros((2, width), np.int64),
+            active_statistics=np.zeros(width, np.int64),
+            table_features=np.zeros(len(data.feature_layout), np.int64),
+            entry_by_bin=np.zeros(types.count_global_bins(data.feature_layout), np.int64),
         )
 
 
@@ -66,27 +71,39 @@ def find_candidates(
 
     With `use_quartiles`, a feature without MDL cuts is cut at its quartiles, as it may be informative in the children.
     """
-    row_major, layout, histogram = data.row_major, data.layout, scratch.histogram
-    bin_buffer, bin_mask = scratch.split_scratch.bins[0], scratch.split_scratch.bins[1]
+    row_major = data.row_major
+    layout = data.layout
+    histogram = scratch.histogram
+    bin_buffer = scratch.split_scratch.bins[0]
+    bin_mask = scratch.split_scratch.bins[1]
     for index in range(start, stop):
-        node, sums, splits = out.nodes[index], out.sums[index], out.splits[index]
-        rows, entries = data.partition[node.start : node.start + node.row_count], out.entries[node.entry_offset :]
+        node = out.nodes[index]
+        sums = out.sums[index]
+        splits = out.splits[index]
+        rows = data.partition[node.start : node.start + node.row_count]
+        entries = out.entries[node.entry_offset :]
         for row in rows:
             weight = get_row_weight(row_major.quantized_values, row)
             sums[row_major.bins[row, len(data.feature_layout)]] += weight
             sums[layout.weight_index] += weight
         sums[layout.row_count_index] = node.row_count
         search_node = create_search_node(sums, layout, scratch.parameters, scratch.active_statistics)
-        is_pure = count_targets(search_node) == 1
-        node.entry_count, node.table_count, free_index = FIRST_TABLE_ENTRY, 0, to_int64(0)
-        for feature in range(0 if is_pure else len(data.feature_layout)):
+        node.entry_count = FIRST_TABLE_ENTRY
+        node.table_count = 0
+        free_index = to_int64(0)
+        if count_targets(search_node) == 1:  # a pure node has no tables and no splits
+            _encode_rows(data, node, rows, scratch)
+            continue
+        for feature in range(len(data.feature_layout)):
             feature_layout = data.feature_layout[feature]
             bin_count = feature_layout.bin_count
             count = accumulate_sparse_histogram(row_major, rows, feature, bin_count, histogram, bin_mask, bin_buffer)
             source = FeatureHistogram(feature, histogram, bin_buffer[:count])
             if count > 1:
-                split, is_noise = splits[free_index], False
-                split.kind, split.penalized_gain = LEAF, -np.inf
+                split = splits[free_index]
+                is_noise = False
+                split.kind = LEAF
+                split.penalized_gain = -np.inf
                 if feature_layout.category_count:
                     is_noise = _propose_multiway_split(source, feature_layout.missing_bin, search_node, scratch, split)
                 else:
@@ -121,10 +138,17 @@ def _propose_threshold_split(
 
     A feature that is informative only in an interaction has no gain, and noise favors thresholds near its extremes.
     """
-    (feature, histogram, bins), split_scratch, buffer = source, scratch.split_scratch, scratch.sum_buffers[0]
+    feature = source.feature
+    histogram = source.histogram
+    bins = source.bins
+    split_scratch = scratch.split_scratch
+    buffer = scratch.sum_buffers[0]
     has_missing = bins[-1] == missing_bin
-    bins, best = bins[: len(bins) - has_missing], BestSplit(split, buffer, buffer)
-    start, stop = 0, len(bins)
+    if has_missing:
+        bins = bins[:-1]
+    best = BestSplit(split, buffer, buffer)
+    start = 0
+    stop = len(bins)
     while True:
         numerical.start_threshold_scan(histogram, missing_bin if has_missing else -1, node, split_scratch)
         for statistic in node.active_statistics:
@@ -141,13 +165,16 @@ def _propose_threshold_split(
         if stop - start < 3 or gain_in_nats > np.log(len(bins)) + compute_entropy(node.sums, node)[1]:
             return
         start = _find_median_position(histogram, bins, node, buffer)
-        stop, split.kind, split.penalized_gain = start + 1, LEAF, -np.inf
+        stop = start + 1
+        split.kind = LEAF
+        split.penalized_gain = -np.inf
 
 
 @jit_inline
 def _find_median_position(histogram: Array, bins: Array, node: SearchNode, buffer: Array) -> int:
     """Return the first position at which the cumulative row count reaches half, but never the last position."""
-    row_count, cumulative_rows = count_rows(histogram, bins, node, buffer), 0
+    row_count = count_rows(histogram, bins, node, buffer)
+    cumulative_rows = 0
     for position in range(len(bins) - 2):
         cumulative_rows += count_rows(histogram, bins[position : position + 1], node, buffer)
         if 2 * cumulative_rows >= row_count:
@@ -163,15 +190,23 @@ def _propose_multiway_split(
 
     Return whether the feature is noise: it has many categories, and gains under one nat for each nonzero count.
     """
-    (feature, histogram, bins), weight = source, node.sums[node.layout.weight_index]
+    feature = source.feature
+    histogram = source.histogram
+    bins = source.bins
+    weight = node.sums[node.layout.weight_index]
     entropy, class_count = compute_entropy(node.sums, node)
-    gain, nonzero_count, mean_weight = entropy * weight, 0, weight / node.sums[node.layout.row_count_index]
+    gain = entropy * weight
+    nonzero_count = 0
+    mean_weight = weight / node.sums[node.layout.row_count_index]
     for position in range(len(bins)):
         bin_sums = sum_bins(histogram, bins[position : position + 1], node, scratch.sum_buffers[0])
         entropy, bin_class_count = compute_entropy(bin_sums, node)
-        gain, nonzero_count = gain - entropy * bin_sums[node.layout.weight_index], nonzero_count + bin_class_count
+        gain = gain - entropy * bin_sums[node.layout.weight_index]
+        nonzero_count = nonzero_count + bin_class_count
     noise_gain = (len(bins) - 2) * (class_count - 1) / 2 * mean_weight  # expected of the children after the second
-    split.kind, split.feature, split.penalized_gain = CATEGORICAL, feature, gain - noise_gain
+    split.kind = CATEGORICAL
+    split.feature = feature
+    split.penalized_gain = gain - noise_gain
     split.saw_missing = bins[-1] == missing_bin
     return len(bins) > _MAX_UNTESTED_CATEGORIES and gain < nonzero_count * mean_weight
 
@@ -187,8 +222,13 @@ def _append_table(
     entries: Array,
 ) -> None:
     """Append the feature's entries to the node's, unless there is only one, which would be uninformative."""
-    (feature, histogram, bins), split_scratch, buffers = source, scratch.split_scratch, scratch.sum_buffers
-    entry_by_bin, starts_entry = scratch.entry_by_bin[feature_layout.bin_offset :], split_scratch.bins[1]
+    feature = source.feature
+    histogram = source.histogram
+    bins = source.bins
+    split_scratch = scratch.split_scratch
+    buffers = scratch.sum_buffers
+    entry_by_bin = scratch.entry_by_bin[feature_layout.bin_offset :]
+    starts_entry = split_scratch.bins[1]
     while len(bins) and (bins[-1] == feature_layout.missing_bin or bins[-1] == feature_layout.infrequent_bin):
         entry_by_bin[bins[-1]] = IGNORED_ENTRY
         bins = bins[:-1]
@@ -202,20 +242,26 @@ def _append_table(
     for position in range(len(bins)):
         if starts_entry[position]:
             entry += 1
-            entries[entry].feature, entries[entry].min_bin = feature, bins[position]
-        entries[entry].max_bin, entry_by_bin[bins[position]] = bins[position], entry
+            entries[entry].feature = feature
+            entries[entry].min_bin = bins[position]
+        entries[entry].max_bin = bins[position]
+        entry_by_bin[bins[position]] = entry
     if entry > node.entry_count:
         scratch.table_features[node.table_count] = feature
-        node.entry_count, node.table_count = entry + 1, node.table_count + 1
+        node.entry_count = entry + 1
+        node.table_count = node.table_count + 1
 
 
 @jit_inline
 def _encode_rows(data: NBTreeTrainingData, node: Record, rows: Array, scratch: CandidateScratch) -> None:
     encoded_rows, width = get_encoded_rows(data, node)
-    features, bin_offsets = scratch.table_features[: node.table_count], data.row_major.bin_offsets
+    features = scratch.table_features[: node.table_count]
+    bin_offsets = data.row_major.bin_offsets
     for position in range(len(rows)):
-        bins, encoded_row = data.row_major.bins[rows[position]], encoded_rows[position * width :]
-        encoded_row[LABEL_FIELD], encoded_row[FOLD_FIELD] = bins[len(bin_offsets)], data.plan.folds[rows[position]]
+        bins = data.row_major.bins[rows[position]]
+        encoded_row = encoded_rows[position * width :]
+        encoded_row[LABEL_FIELD] = bins[len(bin_offsets)]
+        encoded_row[FOLD_FIELD] = data.plan.folds[rows[position]]
         encoded_row[FIRST_ENTRY_FIELD] = PRIOR_ENTRY
         for table in range(len(features)):
             feature = to_uint64(features[table])

@@ -15,13 +15,15 @@ def find_duplicate_features(dataset: BinnedDataset, feature_layout: Array, conte
 
     The one retained is categorical if any is, since the discretization of a numerical feature loses information.
     """
-    bin_counts, row_count = feature_layout["bin_count"], dataset.row_count
+    bin_counts = feature_layout["bin_count"]
+    row_count = dataset.row_count
     is_candidate = (np.bincount(bin_counts)[bin_counts] > 1) & (bin_counts * _MIN_ROWS_PER_BIN <= row_count)
     is_candidate &= feature_layout["infrequent_bin"] < 0
     features = sorted(is_candidate.nonzero()[0].tolist(), key=lambda index: not feature_layout["category_count"][index])
 
     def hash_feature(feature: int) -> int:
-        bins, first_row_by_bin = dataset.binned_features[feature, :row_count], np.full(bin_counts[feature], -1)
+        bins = dataset.binned_features[feature, :row_count]
+        first_row_by_bin = np.full(bin_counts[feature], -1)
         return _hash_row_groups(bins, feature_layout["missing_bin"][feature], first_row_by_bin)
 
     hashes = context.parallel_map(hash_feature, features, row_count * len(features))

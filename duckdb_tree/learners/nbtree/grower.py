@@ -28,7 +28,9 @@ _BATCH_SIZE_IN_WORDS = 1 << 18  # of a NodeCandidates
 
 class NBTreeGrower:
     def __init__(self, data: NBTreeTrainingData, options: Options, context: ExecutionContext) -> None:
-        self._data, self._options, self._context = data, options, context
+        self._data = data
+        self._options = options
+        self._context = context
         self._candidate_pool = ScratchPool(partial(CandidateScratch.allocate_buffers, data))
         self._partition_pool = ScratchPool(partial(PartitionScratch.allocate_buffers, data, context))
         self._utility_pool: ScratchPool[UtilityScratch]  # replaced whenever a node exceeds `_entry_capacity`
@@ -36,20 +38,25 @@ class NBTreeGrower:
 
     def grow_tree(self) -> tuple[Array, Array]:
         """Return the pruned tree's CHILD_DTYPE nodes and SPLIT_INFO_DTYPE splits, in breadth-first order."""
-        options, row_count, level = self._options, len(self._data.partition), np.zeros(1, CHILD_DTYPE)
-        level["row_count"], level["parent"] = row_count, -1
+        options = self._options
+        row_count = len(self._data.partition)
+        level = np.zeros(1, CHILD_DTYPE)
+        level["row_count"] = row_count
+        level["parent"] = -1
         levels: list[tuple[Array, Array, Array]] = []
         node_count = 0
         while len(level):
             splits = np.zeros(len(level), SPLIT_INFO_DTYPE)
-            child_counts, reductions = np.zeros(len(level), np.int64), np.zeros(len(level))
+            child_counts = np.zeros(len(level), np.int64)
+            reductions = np.zeros(len(level))
             pending = ((level["row_count"] >= options.min_split_rows) & (len(levels) < options.max_depth)).nonzero()[0]
             for candidates in self.iter_candidates(level.take(pending), use_quartiles=True):
                 batch, pending = np.split(pending, [len(candidates.nodes)])
                 splits[batch], child_counts[batch], reductions[batch] = self._select_splits(candidates)
             levels.append((level, splits, reductions))
             level = self._create_children(level, splits, child_counts)
-            level["parent"], level["depth"] = level["parent"] + node_count, len(levels)
+            level["parent"] += node_count
+            level["depth"] = len(levels)
             node_count += len(splits)
             self._context.progress = float(1 - level["row_count"].sum() / row_count * 0.75 ** len(levels))
         nodes, all_splits, all_reductions = zip(*levels, strict=True)
@@ -57,7 +64,8 @@ class NBTreeGrower:
 
     def iter_candidates(self, nodes: Array, *, use_quartiles: bool) -> Iterator[NodeCandidates]:
         """Yield the result of `find_candidates` for consecutive batches of the CHILD_DTYPE `nodes`."""
-        feature_layout, statistic_count = self._data.feature_layout, self._data.layout.row_count_index + 1
+        feature_layout = self._data.feature_layout
+        statistic_count = self._data.layout.row_count_index + 1
         capacities = np.minimum(nodes["row_count"] * len(feature_layout), feature_layout["bin_count"].sum())
         capacities += FIRST_TABLE_ENTRY
         batch_indices = (capacities + statistic_count + 8 * MAX_CANDIDATE_SPLITS).cumsum() // _BATCH_SIZE_IN_WORDS
@@ -65,7 +73,8 @@ class NBTreeGrower:
             yield self._find_batch_candidates(nodes[start:stop], capacities[start:stop], use_quartiles)
 
     def _find_batch_candidates(self, batch: Array, entry_capacities: Array, use_quartiles: bool) -> NodeCandidates:
-        data, nodes = self._data, _create_nodes(batch)
+        data = self._data
+        nodes = _create_nodes(batch)
         nodes["entry_offset"] = entry_capacities.cumsum() - entry_capacities
         sums = np.zeros((len(nodes), data.layout.row_count_index + 1), np.int64)
         splits = np.zeros((len(nodes), MAX_CANDIDATE_SPLITS + 1), SPLIT_INFO_DTYPE)
@@ -85,8 +94,12 @@ class NBTreeGrower:
         The split is LEAF unless its relative error reduction exceeds `min_error_cut`. The adjusted reduction is in
         rows, less one standard error for what the best of several candidates would achieve by chance.
         """
-        (nodes, _, sums, splits), data = candidates, self._data
-        node_indices, is_leaf = np.arange(len(nodes)), splits["kind"] == LEAF
+        nodes = candidates.nodes
+        sums = candidates.sums
+        splits = candidates.splits
+        data = self._data
+        node_indices = np.arange(len(nodes))
+        is_leaf = splits["kind"] == LEAF
         evaluations = np.zeros(splits.shape, EVALUATION_DTYPE)
         evaluations["node"], evaluations["split"] = np.indices(splits.shape)
         leaf_evaluations = evaluations[node_indices, is_leaf.argmax(axis=1)]
@@ -96,15 +109,17 @@ class NBTreeGrower:
         errors = np.where(evaluations["child_count"] > 1, evaluations["error_weight"], leaf_error[:, None])
         best = node_indices, np.lexsort((splits["feature"], -splits["penalized_gain"], errors))[:, 0]
 
-        best_splits, split_error = splits[best], errors[best]
+        best_splits = splits[best]
+        split_error = errors[best]
         is_internal = leaf_error - split_error > self._options.min_error_cut * leaf_error
-        best_splits["kind"] *= is_internal
+        best_splits["kind"][~is_internal] = LEAF
         weight_per_error = sums[:, data.layout.weight_index] / nodes["row_count"] * data.plan.tests_per_row
         reductions = (leaf_error - split_error) / weight_per_error - np.sqrt(split_error / weight_per_error)
-        return best_splits, is_internal * evaluations["child_count"][best], reductions
+        return best_splits, np.where(is_internal, evaluations["child_count"][best], 0), reductions
 
     def _evaluate_splits(self, evaluations: Array, candidates: NodeCandidates) -> Array:
-        data, nodes = self._data, candidates.nodes
+        data = self._data
+        nodes = candidates.nodes
         if (entry_count := int(nodes["entry_count"].max())) > self._entry_capacity:
             self._entry_capacity = entry_count
             self._utility_pool = ScratchPool(partial(UtilityScratch.allocate_buffers, entry_count, data, self._context))
@@ -121,11 +136,14 @@ class NBTreeGrower:
 
     def _create_children(self, level: Array, splits: Array, child_counts: Array) -> Array:
         """Partition the rows and return the next level, with `parent` as an index into `level`."""
-        internal, children = child_counts.nonzero()[0], np.empty(child_counts.sum(), CHILD_DTYPE)
+        internal = child_counts.nonzero()[0]
+        children = np.empty(child_counts.sum(), CHILD_DTYPE)
         if not len(internal):
             return children
-        nodes, splits = _create_nodes(level.take(internal)), splits.take(internal)
-        data, offsets = self._data, (child_counts.cumsum() - child_counts)[internal]
+        nodes = _create_nodes(level.take(internal))
+        splits = splits.take(internal)
+        data = self._data
+        offsets = (child_counts.cumsum() - child_counts)[internal]
 
         def process_range(start: int, stop: int) -> None:
             with self._partition_pool.borrow_item() as scratch:
@@ -140,13 +158,15 @@ class NBTreeGrower:
 def _create_nodes(children: Array) -> Array:
     """Return NODE_DTYPE records with the row ranges of the CHILD_DTYPE `children`."""
     nodes = np.zeros(len(children), NODE_DTYPE)
-    nodes["start"], nodes["row_count"] = children["start"], children["row_count"]
+    nodes["start"] = children["start"]
+    nodes["row_count"] = children["row_count"]
     return nodes
 
 
 def _prune_tree(nodes: Array, splits: Array, adjusted_error_reductions: Array) -> tuple[Array, Array]:
     """Collapse, bottom-up, each subtree whose splits' adjusted error reductions do not have a positive sum."""
-    parent, depth = nodes["parent"], nodes["depth"]
+    parent = nodes["parent"]
+    depth = nodes["depth"]
     subtree_reductions = np.where(splits["kind"] != LEAF, adjusted_error_reductions, 0.0)
     levels = [slice(*bounds) for bounds in pairwise(depth.searchsorted(np.arange(1, depth[-1] + 2)).tolist())]
     for level in reversed(levels):
@@ -154,7 +174,7 @@ def _prune_tree(nodes: Array, splits: Array, adjusted_error_reductions: Array) -
     is_internal = subtree_reductions > 0
     for level in levels:
         is_internal[level] &= is_internal[parent[level]]
-    splits["kind"] *= is_internal
+    splits["kind"][~is_internal] = LEAF
     retained_nodes, parent = find_subtree(parent, is_internal)
     nodes = nodes.take(retained_nodes)
     nodes["parent"] = parent

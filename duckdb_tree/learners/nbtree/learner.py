@@ -80,7 +80,8 @@ def _recount_rows(
 
 def _sum_over_subtrees(nodes: Array, leaves: Array, leaf_values: Array) -> Array:
     """Sum the rows of `leaf_values` under each node. Prefix sums suffice: its leaves are adjacent in the partition."""
-    starts, leaf_order = nodes["start"], nodes["start"][leaves].argsort()
+    starts = nodes["start"]
+    leaf_order = nodes["start"][leaves].argsort()
     prefix_sums = np.concatenate([np.zeros_like(leaf_values[:1]), leaf_values[leaf_order].cumsum(axis=0)])
     first_leaves, stop_leaves = starts[leaves][leaf_order].searchsorted([starts, starts + nodes["row_count"]])
     return prefix_sums[stop_leaves] - prefix_sums[first_leaves]
@@ -92,7 +93,8 @@ def _compute_structure_arrays(nodes: Array, splits: Array, binnings: Sequence[Fe
     arrays = compute_split_arrays(splits, parent, binnings)
     children = ((parent >= 0) & (splits["kind"][parent] == CATEGORICAL)).nonzero()[0]
     category_counts = np.array([len(binning.categories) for binning in binnings])[splits["feature"][parent[children]]]
-    is_category, is_last = nodes["key"][children] < category_counts, nodes["is_last"][children] > 0
+    is_category = nodes["key"][children] < category_counts
+    is_last = nodes["is_last"][children] > 0
 
     # Missing values go to the last child unless they have their own.
     missing_children = children[~is_category & ~is_last]

@@ -48,9 +48,12 @@ def fit_leaves(
 
     Also returns int64 arrays by leaf: leave-one-out losses by exponent, sums by statistic, and unweighted class counts.
     """
-    results, likelihood_count, class_count = [], 0, data.layout.target_count
+    results = []
+    likelihood_count = 0
+    class_count = data.layout.target_count
     for batch in batches:
-        nodes, sizes = batch.nodes, batch.nodes["entry_count"] - FIRST_TABLE_ENTRY
+        nodes = batch.nodes
+        sizes = batch.nodes["entry_count"] - FIRST_TABLE_ENTRY
         likelihood_count += int(sizes.sum()) * class_count
         if likelihood_count > _MAX_LIKELIHOOD_COUNT:
             raise TreeError(
@@ -63,7 +66,8 @@ def fit_leaves(
     entries = concatenate_records(entry_batches)
     table_counts, sizes, sums, class_counts, losses, log_likelihoods = map(np.concatenate, other_batches)
 
-    feature, leaf = entries["feature"].astype(np.int64), np.arange(len(leaves)).repeat(sizes)
+    feature = entries["feature"].astype(np.int64)
+    leaf = np.arange(len(leaves)).repeat(sizes)
     starts_table = np.diff(leaf * len(binnings) + feature, prepend=-1) != 0
     table_starts = starts_table.nonzero()[0]
     is_categorical = np.array([binning.column.is_categorical for binning in binnings], bool)[feature]
@@ -85,12 +89,16 @@ def _fit_batch(
     batch: NodeCandidates, sizes: Array, data: NBTreeTrainingData, context: ExecutionContext
 ) -> tuple[Array, Array, Array]:
     """Return the nodes' class counts and losses, and the log likelihoods of their `sizes` table entries."""
-    nodes, class_count, offsets = batch.nodes, data.layout.target_count, sizes.cumsum() - sizes
-    class_counts, log_likelihoods = np.zeros((len(nodes), class_count), np.int64), np.zeros((sizes.sum(), class_count))
+    nodes = batch.nodes
+    class_count = data.layout.target_count
+    offsets = sizes.cumsum() - sizes
+    class_counts = np.zeros((len(nodes), class_count), np.int64)
+    log_likelihoods = np.zeros((sizes.sum(), class_count))
     losses = np.zeros((len(nodes), len(EXPONENT_GRID)), np.int64)
 
     def process_range(start: int, stop: int) -> None:
-        ratios, scores = np.empty((sizes[start:stop].max(initial=0), class_count, 2)), np.empty((2, class_count))
+        ratios = np.empty((sizes[start:stop].max(initial=0), class_count, 2))
+        scores = np.empty((2, class_count))
         out = _FitOutputs(class_counts[start:stop], losses[start:stop], log_likelihoods[offsets[start] :])
         _fit_tables(data, nodes[start:stop], batch.entries, batch.sums[start:stop], ratios, scores, out)
 
@@ -127,9 +135,12 @@ def _fit_tables(
 
     The scratch buffer `ratios`, float64 (entry, class, 2), gets the numerator and denominator of a node's likelihoods.
     """
-    offset, class_counts, scales = 0, out.class_counts, data.inverse_mean_class_weight
+    offset = 0
+    class_counts = out.class_counts
+    scales = data.inverse_mean_class_weight
     for index in range(len(nodes)):
-        node, weights = nodes[index], out.log_likelihoods[offset:]
+        node = nodes[index]
+        weights = out.log_likelihoods[offset:]
         encoded_rows, width = get_encoded_rows(data, node)
         for position in range(node.row_count):
             encoded_row = encoded_rows[position * width : (position + 1) * width]
@@ -138,7 +149,8 @@ def _fit_tables(
             for entry in encoded_row[FIRST_ENTRY_FIELD + 1 :]:
                 if entry != IGNORED_ENTRY:
                     weights[entry - FIRST_TABLE_ENTRY, encoded_row[LABEL_FIELD]] += weight
-        entries, start = all_entries[node.entry_offset + FIRST_TABLE_ENTRY : node.entry_offset + node.entry_count], 0
+        entries = all_entries[node.entry_offset + FIRST_TABLE_ENTRY : node.entry_offset + node.entry_count]
+        start = 0
         for stop in range(1, len(entries) + 1):
             if stop == len(entries) or entries[stop].feature != entries[start].feature:
                 _convert_to_log_likelihoods(weights[start:stop], class_counts[index], scales, ratios[start:stop])
@@ -152,22 +164,29 @@ def _sum_held_out_losses(
     data: NBTreeTrainingData, node: Record, sums: Array, table: Array, ratios: Array, scores: Array, losses: Array
 ) -> None:
     """Predict each row with its own weight subtracted from the counts, which changes only its own class's terms."""
-    (encoded_rows, width), priors, log_likelihoods = get_encoded_rows(data, node), scores[0], scores[1]
-    for position in range(node.row_count if node.table_count else 0):
+    if not node.table_count:
+        return
+    encoded_rows, width = get_encoded_rows(data, node)
+    priors = scores[0]
+    log_likelihoods = scores[1]
+    for position in range(node.row_count):
         encoded_row = encoded_rows[position * width : (position + 1) * width]
         if node.row_count > _MAX_TESTED_ROW_COUNT and encoded_row[FOLD_FIELD]:
             break
         weight = get_row_weight(data.row_major.quantized_values, data.partition[node.start + position])
-        label, held_out_ratio = encoded_row[LABEL_FIELD], 1.0
+        label = encoded_row[LABEL_FIELD]
+        held_out_ratio = 1.0
         count = weight * data.inverse_mean_class_weight[label]
         for other in range(len(priors)):
-            priors[other], log_likelihoods[other] = sums[other] - weight * (other == label), 0.0
+            priors[other] = sums[other] - weight if other == label else sums[other]
+            log_likelihoods[other] = 0.0
         for entry in encoded_row[FIRST_ENTRY_FIELD + 1 :]:
             if entry != IGNORED_ENTRY:
                 index = entry - FIRST_TABLE_ENTRY
                 for other in range(len(priors)):
                     log_likelihoods[other] += table[index, other]
-                numerator, denominator = ratios[index, label, 0], ratios[index, label, 1]
+                numerator = ratios[index, label, 0]
+                denominator = ratios[index, label, 1]
                 held_out_ratio *= (numerator - count) * denominator / (numerator * (denominator - count))
         log_likelihoods[label] += np.log(max(held_out_ratio, 1e-300))
         relative_weight = weight / sums[data.layout.weight_index] * node.row_count
@@ -186,7 +205,8 @@ def _convert_to_log_likelihoods(table: Array, class_counts: Array, inverse_mean_
             for entry in range(len(table)):
                 count = table[entry, label] * inverse_mean_weights[label] + SMOOTHING
                 table[entry, label] = np.log(count / total)
-                ratios[entry, label, 0], ratios[entry, label, 1] = count, total
+                ratios[entry, label, 0] = count
+                ratios[entry, label, 1] = total
     for entry in range(len(table)):
         min_value = 0.0
         for label in range(len(class_counts)):

@@ -35,41 +35,60 @@ class PartitionScratch(NamedTuple):
 def assign_rows(data: NBTreeTrainingData, node: Record, split: Record, scratch: PartitionScratch) -> int:
     """Fill `scratch.positions`, ascending within each child, and `scratch.children`, unsorted. Return their count."""
     rows = data.partition[node.start : node.start + node.row_count]
-    keys, positions, counts, children = scratch
+    keys = scratch.key_by_position
+    positions = scratch.positions
+    counts = scratch.counts
+    children = scratch.children
     if split.kind == LEAF:
         for position in range(len(rows)):
             positions[position] = position
-        children[0].start, children[0].row_count = 0, len(rows)
+        children[0].start = 0
+        children[0].row_count = len(rows)
         return 1
-    bins, feature_layout = data.row_major.bins[:, split.feature], data.feature_layout[split.feature]
+    bins = data.row_major.bins[:, split.feature]
+    feature_layout = data.feature_layout[split.feature]
     split_bin = feature_layout.missing_bin - 1 if split.kind == IS_MISSING else split.left_bin
-    left_missing_bin, key_count = feature_layout.missing_bin if split.missing_goes_left else -1, 0
+    left_missing_bin = feature_layout.missing_bin if split.missing_goes_left else -1
+    key_count = 0
     for position in range(len(rows)):
         row_bin = bins[rows[position]]
         key = np.uint16(row_bin if split.kind == CATEGORICAL else (row_bin > split_bin) & (row_bin != left_missing_bin))
         if not counts[key]:
-            children[key_count].key, key_count = key, key_count + 1
+            children[key_count].key = key
+            key_count = key_count + 1
         keys[position] = key
         counts[key] += 1
 
-    last_key, infrequent_key = 1, -1
+    last_key = 1
+    infrequent_key = -1
     if split.kind == CATEGORICAL:
         last_key = children[0].key
         for child in children[:key_count]:
-            last_key = child.key if (counts[child.key], -child.key) > (counts[last_key], -last_key) else last_key
+            if (counts[child.key], -child.key) > (counts[last_key], -last_key):
+                last_key = child.key
         if feature_layout.infrequent_bin >= 0 and counts[feature_layout.infrequent_bin]:
             infrequent_key = feature_layout.infrequent_bin
-    child_index, start = 0, 0
+    child_index = 0
+    start = 0
     for index in range(key_count):
         child_key = children[index].key
         if child_key != last_key and child_key != infrequent_key:
             child = children[child_index]
-            child.key, child.start, child.row_count = child_key, start, counts[child_key]
-            child.is_last, child.has_infrequent = False, False
-            counts[child_key], child_index, start = start, child_index + 1, start + child.row_count
-    child, counts[last_key] = children[child_index], start
-    child.key, child.start, child.row_count = last_key, start, len(rows) - start
-    child.is_last, child.has_infrequent = True, infrequent_key >= 0
+            child.key = child_key
+            child.start = start
+            child.row_count = counts[child_key]
+            child.is_last = False
+            child.has_infrequent = False
+            counts[child_key] = start
+            child_index += 1
+            start += child.row_count
+    child = children[child_index]
+    counts[last_key] = start
+    child.key = last_key
+    child.start = start
+    child.row_count = len(rows) - start
+    child.is_last = True
+    child.has_infrequent = infrequent_key >= 0
     for position in range(len(rows)):
         row_key = to_uint64(last_key if keys[position] == infrequent_key else to_int64(keys[position]))
         positions[to_uint64(counts[row_key])] = position
@@ -89,7 +108,8 @@ def partition_rows(
         node = nodes[index]
         for child_index in range(assign_rows(data, node, splits[index], scratch)):
             out[child_offsets[index] + child_index] = scratch.children[child_index]
-        rows, permuted = data.partition[node.start : node.start + node.row_count], scratch.positions
+        rows = data.partition[node.start : node.start + node.row_count]
+        permuted = scratch.positions
         for position in range(len(rows)):
             permuted[position] = rows[permuted[position]]
         for position in range(len(rows)):

@@ -35,7 +35,7 @@ def create_resampling_plan(
     row_count = dataset.row_count
     is_splittable = options.max_depth > 0 and row_count >= options.min_split_rows
     if options.utility == "bootstrap" or not is_splittable:
-        resample_count = options.folds * is_splittable
+        resample_count = options.folds if is_splittable else 0
         bootstrap_counts = context.allocate_array((resample_count, row_count), np.uint8)
         folds = context.allocate_array(row_count, np.uint8)
         folds[:] = 0
@@ -50,5 +50,6 @@ def create_resampling_plan(
     row_mask = context.allocate_array(row_count, np.bool_)
     for fold in range(fold_count):
         rows = sampling.find_selected_rows(np.equal(folds, fold, out=row_mask), context)
-        partition[: len(rows)], partition = rows, partition[len(rows) :]
+        partition[: len(rows)] = rows
+        partition = partition[len(rows) :]
     return ResamplingPlan(1 if is_holdout else fold_count, fold_count, folds, np.empty((0, row_count), np.uint8))

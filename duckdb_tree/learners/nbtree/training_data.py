@@ -47,10 +47,13 @@ class NBTreeTrainingData(NamedTuple):
     @classmethod
     def from_dataset(cls, dataset: BinnedDataset, options: Options, context: ExecutionContext) -> NBTreeTrainingData:
         assert dataset.target
-        feature_layout, class_count = create_feature_layout(dataset.binnings), len(dataset.target.classes)
-        row_count, statistics = dataset.row_count, dataset.row_statistics
+        feature_layout = create_feature_layout(dataset.binnings)
+        class_count = len(dataset.target.classes)
+        row_count = dataset.row_count
+        statistics = dataset.row_statistics
         sample = RowSample.from_all_rows(dataset, context)
-        partition, root_sums = sample.partition, sample.root_sums
+        partition = sample.partition
+        root_sums = sample.root_sums
         row_major = RowMajorBins.from_features(dataset.binned_features, statistics, feature_layout, context)
         label_batches = np.array_split(statistics.labels[:row_count], row_count // _BINCOUNT_BATCH_SIZE + 1)
         class_counts = sum(np.bincount(labels, minlength=class_count) for labels in label_batches)
@@ -60,7 +63,8 @@ class NBTreeTrainingData(NamedTuple):
         is_duplicate = np.zeros(len(feature_layout), bool)
         if options.max_depth:
             is_duplicate = find_duplicate_features(dataset, feature_layout, context)
-        layout, inverse_weight = StatisticsLayout.from_target(dataset.target), class_counts / root_sums[0, :class_count]
+        layout = StatisticsLayout.from_target(dataset.target)
+        inverse_weight = class_counts / root_sums[0, :class_count]
         return cls(row_major, feature_layout, is_duplicate, layout, inverse_weight, partition, plan, encoded_rows)
 
 

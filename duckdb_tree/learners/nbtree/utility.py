@@ -54,9 +54,16 @@ class UtilityScratch(NamedTuple):
         counts = context.allocate_array(size, np.int64, random_access=True)
         counts[:] = 0
         log_likelihoods = context.allocate_array(entry_count * lane_count, np.int32, random_access=True)
-        entry_buffers = np.empty(entry_count, np.int64), np.zeros(entry_count // 64 + 1, np.int64)
-        class_buffers = (np.empty(lane_count, dtype) for dtype in (np.int64, np.float64, np.int64, np.int32))
-        return cls(counts, log_likelihoods, *entry_buffers, *class_buffers)
+        return cls(
+            counts=counts,
+            log_likelihoods=log_likelihoods,
+            active_entries=np.empty(entry_count, np.int64),
+            entry_mask=np.zeros(entry_count // 64 + 1, np.int64),
+            lane_by_class=np.empty(lane_count, np.int64),
+            inverse_mean_weights=np.empty(lane_count),
+            table_sums=np.empty(lane_count, np.int64),
+            scores=np.empty(lane_count, np.int32),
+        )
 
 
 @jit_kernel
@@ -65,8 +72,10 @@ def evaluate_splits(
 ) -> None:
     """Complete the EVALUATION_DTYPE records of `out`. A LEAF split has the node itself as its one child."""
     for evaluation in out:
-        node, split = batch.nodes[evaluation.node], batch.splits[evaluation.node, evaluation.split]
-        evaluation.error_weight, evaluation.child_count = 0, assign_rows(data, node, split, partition)
+        node = batch.nodes[evaluation.node]
+        split = batch.splits[evaluation.node, evaluation.split]
+        evaluation.error_weight = 0
+        evaluation.child_count = assign_rows(data, node, split, partition)
         for child in partition.children[: evaluation.child_count]:
             positions = partition.positions[child.start : child.start + child.row_count]
             entries = batch.entries[node.entry_offset : node.entry_offset + node.entry_count]
@@ -78,8 +87,10 @@ def _estimate_error(
     data: NBTreeTrainingData, node: Record, entries: Array, positions: Array, scratch: UtilityScratch
 ) -> int:
     """Return the error weight, summed over the resamples, of naive Bayes on the node's rows at `positions`."""
-    (encoded_rows, width), plan = get_encoded_rows(data, node), data.plan
-    lane_count, folds = _assign_lanes(data, node, positions, scratch), encoded_rows[FOLD_FIELD:]
+    encoded_rows, width = get_encoded_rows(data, node)
+    plan = data.plan
+    lane_count = _assign_lanes(data, node, positions, scratch)
+    folds = encoded_rows[FOLD_FIELD:]
     if lane_count == 1 and folds[positions[0] * width] != folds[positions[-1] * width]:
         return 0  # every resample has training rows, all of the one class
     active_entries = scratch.active_entries[: _find_active_entries(data, node, positions, scratch)]
@@ -92,7 +103,9 @@ def _estimate_error(
             for index in range(entry * lane_count, (entry + 1) * lane_count):
                 totals[to_uint64(index)] += counts[to_uint64(index)]
 
-    error_weight, stop, table_entries = 0, 0, active_entries[FIRST_TABLE_ENTRY:]
+    error_weight = 0
+    stop = 0
+    table_entries = active_entries[FIRST_TABLE_ENTRY:]
     for resample in range(plan.resample_count):
         start = stop
         while stop < len(positions) and folds[positions[stop] * width] == resample:
@@ -115,7 +128,8 @@ def _estimate_error(
 def _assign_lanes(data: NBTreeTrainingData, node: Record, positions: Array, scratch: UtilityScratch) -> int:
     """Give a lane to each class that the rows at `positions` have, and return the number of lanes."""
     encoded_rows, width = get_encoded_rows(data, node)
-    lane_by_class, lane_count = scratch.lane_by_class[: data.layout.target_count], 0
+    lane_by_class = scratch.lane_by_class[: data.layout.target_count]
+    lane_count = 0
     for label in range(len(lane_by_class)):
         lane_by_class[label] = -1
     for position in positions:
@@ -123,7 +137,8 @@ def _assign_lanes(data: NBTreeTrainingData, node: Record, positions: Array, scra
     for label in range(len(lane_by_class)):
         if lane_by_class[label] == 0:
             scratch.inverse_mean_weights[lane_count] = data.inverse_mean_class_weight[label]
-            lane_by_class[label], lane_count = lane_count, lane_count + 1
+            lane_by_class[label] = lane_count
+            lane_count = lane_count + 1
     return lane_count
 
 
@@ -141,10 +156,12 @@ def _find_active_entries(data: NBTreeTrainingData, node: Record, positions: Arra
             scratch.entry_mask[entry >> 6] |= 1 << (entry & 63)
     count = 0
     for word in range(node.entry_count // 64 + 1):
-        bits, scratch.entry_mask[word] = scratch.entry_mask[word], 0
+        bits = scratch.entry_mask[word]
+        scratch.entry_mask[word] = 0
         while bits:
             scratch.active_entries[count] = 64 * word + intrinsics.count_trailing_zeros(bits)
-            count, bits = count + 1, bits & (bits - 1)
+            count = count + 1
+            bits = bits & (bits - 1)
     return count
 
 
@@ -157,10 +174,14 @@ def _accumulate_counts(
     For the bootstrap, part i gets weight × (1 − the row's count in sample i), and the last part the remainder.
     """
     encoded_rows, width = get_encoded_rows(data, node)
-    rows, bootstrap_counts, stride = data.partition[node.start :], data.plan.bootstrap_counts, to_uint64(lane_count)
+    rows = data.partition[node.start :]
+    bootstrap_counts = data.plan.bootstrap_counts
+    stride = to_uint64(lane_count)
     for position in positions:
-        encoded_row, row = encoded_rows[position * width : (position + 1) * width], rows[position]
-        weight = remainder = get_row_weight(data.row_major.quantized_values, row)
+        encoded_row = encoded_rows[position * width : (position + 1) * width]
+        row = rows[position]
+        weight = get_row_weight(data.row_major.quantized_values, row)
+        remainder = weight
         for sample in range(len(bootstrap_counts) + 1):
             part = sample if len(bootstrap_counts) else to_int64(encoded_row[FOLD_FIELD])
             is_bootstrap_part = sample < len(bootstrap_counts)
@@ -176,35 +197,45 @@ def _fit_log_likelihoods(
     totals: Array, held_out: Array, entries: Array, active_entries: Array, lane_count: int, scratch: UtilityScratch
 ) -> None:
     """Fit naive Bayes to the counts `totals - held_out`. An entry without training rows is ignored, as if missing."""
-    out, sums, scales = scratch.log_likelihoods, scratch.table_sums, scratch.inverse_mean_weights
-    log_denominators, entry_count = scratch.scores, len(entries)
+    out = scratch.log_likelihoods
+    sums = scratch.table_sums
+    scales = scratch.inverse_mean_weights
+    log_denominators = scratch.scores
+    entry_count = len(entries)
     for lane in range(lane_count):
         weight = totals[PRIOR_ENTRY * lane_count + lane] - held_out[PRIOR_ENTRY * lane_count + lane]
         out[_get_offset(entry_count, PRIOR_ENTRY, lane)] = _compute_fixed_log(float(weight)) if weight else _LOG_ZERO
         out[_get_offset(entry_count, IGNORED_ENTRY, lane)] = 0
     stop = 0
     while stop < len(active_entries):
-        start, nonempty_count, feature = stop, 0, entries[active_entries[stop]].feature
+        start = stop
+        nonempty_count = 0
+        feature = entries[active_entries[stop]].feature
         for lane in range(lane_count):
             sums[lane] = 0
         while stop < len(active_entries) and entries[active_entries[stop]].feature == feature:
-            offset, weight_bits = to_uint64(active_entries[stop] * lane_count), 0
+            offset = to_uint64(active_entries[stop] * lane_count)
+            weight_bits = 0
             for lane in range(lane_count):
                 weight = totals[offset + to_uint64(lane)] - held_out[offset + to_uint64(lane)]
                 sums[lane] += weight
                 weight_bits |= weight
-            nonempty_count, stop = nonempty_count + (weight_bits != 0), stop + 1
+            if weight_bits:
+                nonempty_count += 1
+            stop = stop + 1
         for lane in range(lane_count):
             log_denominators[lane] = _compute_fixed_log(sums[lane] * scales[lane] + SMOOTHING * nonempty_count)
         for entry in active_entries[start:stop]:
-            offset, weight_bits = to_uint64(entry * lane_count), 0
+            offset = to_uint64(entry * lane_count)
+            weight_bits = 0
             for lane in range(lane_count):
                 weight = totals[offset + to_uint64(lane)] - held_out[offset + to_uint64(lane)]
                 log_numerator = _compute_fixed_log(weight * scales[lane] + SMOOTHING)
                 out[_get_offset(entry_count, entry, lane)] = log_numerator - log_denominators[lane]
                 weight_bits |= weight
-            for lane in range(0 if weight_bits else lane_count):
-                out[_get_offset(entry_count, entry, lane)] = 0
+            if not weight_bits:
+                for lane in range(lane_count):
+                    out[_get_offset(entry_count, entry, lane)] = 0
 
 
 @jit_inline
@@ -225,8 +256,11 @@ def _sum_test_errors(
     data: NBTreeTrainingData, node: Record, positions: Array, lane_count: int, resample: int, scratch: UtilityScratch
 ) -> int:
     """Return the weight of the misclassified rows at `positions`, skipping those in the bootstrap sample."""
-    (encoded_rows, width), bootstrap_counts = get_encoded_rows(data, node), data.plan.bootstrap_counts
-    rows, scores, error_weight = data.partition[node.start :], scratch.scores, 0
+    encoded_rows, width = get_encoded_rows(data, node)
+    bootstrap_counts = data.plan.bootstrap_counts
+    rows = data.partition[node.start :]
+    scores = scratch.scores
+    error_weight = 0
     for position in positions:
         if len(bootstrap_counts) and bootstrap_counts[resample, rows[position]]:
             continue
@@ -238,6 +272,8 @@ def _sum_test_errors(
         true_score = scores[to_uint64(true_lane)]
         is_error = true_score <= _LOG_ZERO
         for lane in range(lane_count):
-            is_error |= scores[lane] + (lane < true_lane) > true_score  # a tie goes to the earlier class
+            tie_bonus = 1 if lane < true_lane else 0  # a tie goes to the earlier class
+            is_error |= scores[lane] + tie_bonus > true_score
+        # A product has no branch, and errors are unpredictable.
         error_weight += is_error * get_row_weight(data.row_major.quantized_values, rows[position])
     return error_weight

@@ -58,7 +58,8 @@ def estimate_noise_gain(node_sums: Array, z_score: float) -> float:
 @jit_inline
 def _compute_class_variances(node_sums: Array) -> tuple[float, float]:
     """Return the class indicators' total variance (the Gini impurity), and a bound on it along any one direction."""
-    impurity = max_variance = 0.0
+    impurity = 0.0
+    max_variance = 0.0
     for count in node_sums[:-1]:
         variance = count / node_sums[-1] * (1 - count / node_sums[-1])
         impurity = impurity + variance

@@ -41,14 +41,17 @@ def divide_histograms(state: StreamTreeState, leaf: int, sibling: int, left_sums
     """
     node_index = state.leaves[leaf].node
     row_count = state.leaves[leaf].row_count
-    state.leaves[leaf].row_count, state.leaves[sibling].row_count = left_sums[-1], row_count - left_sums[-1]
+    state.leaves[leaf].row_count = left_sums[-1]
+    state.leaves[sibling].row_count = row_count - left_sums[-1]
     for feature in range(len(state.feature_layout)):
         layout = state.feature_layout[feature]
         for class_index in range(len(left_sums) - 1):
             observed = state.observed_counts[leaf, class_index]
+            if not observed:
+                continue
             cumulative_count = 0
             left_total = 0
-            for bin_index in range(layout.bin_count if observed else 0):
+            for bin_index in range(layout.bin_count):
                 count = state.histograms[leaf, class_index, layout.bin_offset + bin_index]
                 cumulative_count += count  # rounding the cumulative count keeps the class's total exact
                 left_count = int(np.floor(cumulative_count * (left_sums[class_index] / observed) + 0.5)) - left_total
@@ -67,7 +70,8 @@ def divide_histograms(state: StreamTreeState, leaf: int, sibling: int, left_sums
         state.naive_bayes_features[sibling, rank] = state.naive_bayes_features[leaf, rank]
     for child in (sibling, leaf):  # in this order, since `leaf` is the source
         record = state.leaves[child]
-        record.naive_bayes_advantage, record.naive_bayes_feature_count = 0, state.leaves[leaf].naive_bayes_feature_count
+        record.naive_bayes_advantage = 0
+        record.naive_bayes_feature_count = state.leaves[leaf].naive_bayes_feature_count
         for class_index in range(len(left_sums) - 1):  # the rows tie at the middle rank
             state.rank_sums[child, class_index] = state.observed_counts[child, class_index] * (record.row_count - 1) / 2
         for numerical_index in range(len(state.numerical_features)):
@@ -107,7 +111,9 @@ def _remove_empty_bins(state: StreamTreeState, source: int, child: int, feature:
             row_count = row_count + count
         for side in (UPPER, LOWER):
             edges[side, used_count] = state.bin_edges[source, feature, side, index]
-        used_count += row_count > 0
+        if row_count > 0:
+            used_count += 1
     for index in range(used_count, BIN_STRIDE):
-        edges[UPPER, index], edges[LOWER, index] = np.inf, np.nan
+        edges[UPPER, index] = np.inf
+        edges[LOWER, index] = np.nan
     state.used_bin_counts[child, feature] = used_count

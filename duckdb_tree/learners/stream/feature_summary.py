@@ -59,7 +59,8 @@ class StreamSummary:
         for index, column in enumerate(self._features):
             keys, counts, tables.counts[index, _MISSING_SLOT] = FeatureSummary.parse_entry(entries, column)
             if column.is_categorical and keys == labels[index]:
-                tables.counts[index, : len(keys)], tables.counts[index, MAX_STREAM_CATEGORIES] = counts[:-1], counts[-1]
+                tables.counts[index, : len(keys)] = counts[:-1]
+                tables.counts[index, MAX_STREAM_CATEGORIES] = counts[-1]
                 continue
             dropped_bits = entries[column.name].get("dropped_bits")
             if column.is_categorical or dropped_bits not in range(_MAX_DROPPED_BITS + 1):
@@ -90,7 +91,10 @@ class StreamSummary:
             keys = tables.keys[index, slots]
             thresholds = np.copysign((np.abs(keys) << dropped_bits).view(np.float64), keys)
             thresholds = thresholds[thresholds.view(np.int64) < _MAX_MAGNITUDE].tolist()  # clamped values are unbounded
-            summary = FeatureSummary(thresholds, [*counts[slots].tolist(), 0][: len(thresholds) + 1], missing_count)
+            bin_counts = counts[slots].tolist()
+            if len(bin_counts) == len(thresholds):  # no value is above the last threshold
+                bin_counts.append(0)
+            summary = FeatureSummary(thresholds, bin_counts[: len(thresholds) + 1], missing_count)
             entries[column.name] = summary.format_entry(column) | {"dropped_bits": dropped_bits}
         return {SUMMARY_KEY: entries}
 
@@ -128,8 +132,9 @@ def _compute_key(value: float, dropped_bits: int) -> int:
     """Round toward infinity, so that the rounded value is an inclusive upper bound."""
     bits = float_to_bits(value)
     magnitude = min(bits & MAGNITUDE_MASK, _MAX_MAGNITUDE)
-    sign = bits >> 63
-    return -((sign - (magnitude ^ sign)) >> dropped_bits)
+    sign_mask = bits >> 63
+    negated = sign_mask - (magnitude ^ sign_mask)  # the signed magnitude, negated without a branch
+    return -(negated >> dropped_bits)  # a shift rounds down, so between two negations it rounds up
 
 
 @jit_inline
@@ -153,10 +158,13 @@ def _register_bin(tables: _Tables, feature: int) -> int:
     tables.bin_counts[feature] += 1
     while tables.bin_counts[feature] > _MAX_BIN_COUNT:
         for slot in range(_SLOT_COUNT):
-            old_keys[slot], old_counts[slot], counts[slot] = keys[slot], counts[slot], 0
+            old_keys[slot] = keys[slot]
+            old_counts[slot] = counts[slot]
+            counts[slot] = 0
         tables.dropped_bits[feature] += 1
         tables.bin_counts[feature] = 0
         for slot in range(_SLOT_COUNT):
-            if old_counts[slot]:
-                tables.bin_counts[feature] += _add_key(keys, counts, -(-old_keys[slot] >> 1), old_counts[slot])
+            halved_key = (old_keys[slot] + 1) >> 1  # rounded up
+            if old_counts[slot] and _add_key(keys, counts, halved_key, old_counts[slot]):
+                tables.bin_counts[feature] += 1
     return tables.dropped_bits[feature]

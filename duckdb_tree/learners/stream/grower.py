@@ -62,7 +62,8 @@ class StreamTreeGrower:
         """Learn float64 (row_count, column_count) rows. `label_counts` is as in `reserve_capacity`."""
         state = reserve_capacity(self.state, self._metadata, self._estimate_max_leaf_count(len(rows)), label_counts)
         if state is not self.state:
-            self.state, self._scratch_pool = state, ScratchPool(lambda: LeafScratch.allocate_buffers(state))
+            self.state = state
+            self._scratch_pool = ScratchPool(lambda: LeafScratch.allocate_buffers(state))
         self._track_identifiers(rows)
         leaf_capacity = len(state.leaves)
         leaf_count = int(state.leaf_count[0])
@@ -101,7 +102,9 @@ class StreamTreeGrower:
         """
         ranges = self._metadata.identifier_ranges
         position = self._metadata.row_count
-        for feature, column in enumerate(self._metadata.features if ranges else ()):
+        if not ranges:
+            return
+        for feature, column in enumerate(self._metadata.features):
             if column.name in ranges:
                 low, high = ranges.pop(column.name)
                 values = rows[:, feature]
@@ -160,7 +163,8 @@ def _consume_rows(state: StreamTreeState, leaf: int, block: Block, scratch: Leaf
             best, second, class_count = rank_features(state, leaf, block.first_position + row_index, scratch)
             if is_selection_due:
                 naive_bayes.select_features(state, leaf, scratch)
-            next_check += is_check_due * parameters.check_every
+            if is_check_due:
+                next_check += parameters.check_every
             if is_check_due and best >= 0 and should_split(parameters, scratch, best, second, class_count):
                 block.starts[leaf] = index + 1
                 block.request_rows[leaf] = row_index
@@ -175,7 +179,8 @@ def _apply_pending_splits(
     while count:
         earliest = 0
         for index in range(count):
-            earliest = index if block.request_rows[pending[index]] < block.request_rows[pending[earliest]] else earliest
+            if block.request_rows[pending[index]] < block.request_rows[pending[earliest]]:
+                earliest = index
         count -= 1
         leaf = pending[earliest]
         pending[earliest] = pending[count]
@@ -248,7 +253,10 @@ def _create_children(state: StreamTreeState, leaf: int, sibling: int, left_sums:
 
 @jit_inline
 def _partition_rows(state: StreamTreeState, node_index: int, leaf: int, sibling: int, block: Block) -> None:
-    """Divide the unconsumed rows of a split node between its children, in stable order."""
+    """Divide the unconsumed rows of a split node between its children, in stable order.
+
+    Writing to both sides and advancing one is cheaper than an unpredictable branch.
+    """
     boundary = block.starts[leaf]
     right_count = 0
     for row_index in block.partition[boundary : block.stops[leaf]]:

@@ -57,7 +57,9 @@ def _insert_value(
     if used_counts[feature] == MAX_VALUE_BINS:
         lower_bin = max(next_bin - 1, 0)
         upper_bin = min(next_bin, MAX_VALUE_BINS - 1)
-        row_count = lower_row_count = upper_row_count = 0
+        row_count = 0
+        lower_row_count = 0
+        upper_row_count = 0
         for class_index in range(len(class_counts)):
             row_count += class_counts[class_index]
             lower_row_count += histogram[class_index, bin_offset + lower_bin]
@@ -74,9 +76,11 @@ def _insert_value(
         used_counts[feature] -= 1
         if merged_bin == next_bin - 1:
             return merged_bin
-        next_bin -= merged_bin < next_bin
+        if merged_bin < next_bin:
+            next_bin -= 1
     for index in range(used_counts[feature], next_bin, -1):
-        edges[LOWER, index], edges[UPPER, index] = edges[LOWER, index - 1], edges[UPPER, index - 1]
+        edges[LOWER, index] = edges[LOWER, index - 1]
+        edges[UPPER, index] = edges[UPPER, index - 1]
     edges[LOWER, next_bin] = edges[UPPER, next_bin] = value
     for class_index in range(len(class_counts)):
         if class_counts[class_index]:
@@ -105,7 +109,8 @@ def _merge_smallest_pair(edges: Array, histogram: Array, bin_offset: int, class_
         previous_row_count = float(row_count)
     edges[LOWER, merged_bin + 1] = edges[LOWER, merged_bin]
     for index in range(merged_bin, MAX_VALUE_BINS):
-        edges[LOWER, index], edges[UPPER, index] = edges[LOWER, index + 1], edges[UPPER, index + 1]
+        edges[LOWER, index] = edges[LOWER, index + 1]
+        edges[UPPER, index] = edges[UPPER, index + 1]
     for class_index in range(class_count):
         counts = histogram[class_index, bin_offset:]
         counts[merged_bin + 1] += counts[merged_bin]
@@ -118,13 +123,18 @@ def _merge_smallest_pair(edges: Array, histogram: Array, bin_offset: int, class_
 @jit_inline
 def reset_leaf_statistics(state: StreamTreeState, leaf: int) -> None:
     record = state.leaves[leaf]
-    record.row_count = record.naive_bayes_advantage = record.naive_bayes_feature_count = 0
+    record.row_count = 0
+    record.naive_bayes_advantage = 0
+    record.naive_bayes_feature_count = 0
     for class_index in range(state.observed_counts.shape[1]):
         counts = state.histograms[leaf, class_index]
-        for index in range(len(counts) if state.observed_counts[leaf, class_index] else 0):
-            counts[index] = 0
-        state.observed_counts[leaf, class_index] = state.rank_sums[leaf, class_index] = 0
+        if state.observed_counts[leaf, class_index]:
+            for index in range(len(counts)):
+                counts[index] = 0
+        state.observed_counts[leaf, class_index] = 0
+        state.rank_sums[leaf, class_index] = 0
     for feature in range(len(state.numerical_features)):
         state.used_bin_counts[leaf, feature] = 0
         for index in range(BIN_STRIDE):
-            state.bin_edges[leaf, feature, UPPER, index], state.bin_edges[leaf, feature, LOWER, index] = np.inf, np.nan
+            state.bin_edges[leaf, feature, UPPER, index] = np.inf
+            state.bin_edges[leaf, feature, LOWER, index] = np.nan

@@ -92,7 +92,8 @@ class StreamTreeLearner:
             out = self._block[self._block_row_count :][: len(chunk) - start]
             row_count = reader.read_rows(start, out)
             self._metadata.skipped_row_count += len(out) - row_count
-            self._block_row_count, start = self._block_row_count + row_count, start + len(out)
+            self._block_row_count += row_count
+            start += len(out)
             if self._block_row_count == len(self._block):
                 self._flush_block(reader, in_background=self._context.thread_count > 1)
 

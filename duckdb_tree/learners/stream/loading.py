@@ -104,10 +104,12 @@ def _load_splits(model: Model, metadata: StreamMetadata, saw_missing: pa.Array, 
     tree = model.nodes
     nodes = state.nodes[: model.nodes.node_count]
     _require_valid(tree.child_count <= 2, "splits")
-    nodes["left_child"], nodes["kind"] = tree.first_child, tree.split_kind
+    nodes["left_child"] = tree.first_child
+    nodes["kind"] = tree.split_kind
     nodes["feature"] = np.maximum(tree.feature, 0)
     nodes["threshold"] = np.where(tree.split_kind == THRESHOLD, tree.threshold, np.inf)
-    nodes["depth"], nodes["saw_missing"] = tree.depth, to_numpy(saw_missing, False)
+    nodes["depth"] = tree.depth
+    nodes["saw_missing"] = to_numpy(saw_missing, False)
     nodes["missing_goes_right"] = tree.missing_child != tree.first_child
 
     for feature in np.unique(tree.feature[tree.split_kind == CATEGORICAL]).tolist():
@@ -157,11 +159,13 @@ def _load_bins(columns: dict[str, pa.Array], state: StreamTreeState) -> tuple[Ar
     _require_valid(is_missing | np.where(is_numerical, is_ascending, is_category), "bins")
     global_bins = offsets + np.where(is_missing, layout["missing_bin"][features], bins).astype(np.int64)
     _require_valid(np.diff(leaves * global_bin_count + global_bins) > 0, "bins")
-    state.bin_edges[:, :, UPPER], state.bin_edges[:, :, LOWER] = np.inf, np.nan
+    state.bin_edges[:, :, UPPER] = np.inf
+    state.bin_edges[:, :, LOWER] = np.nan
     leaf_features = (leaves * len(state.numerical_features) + offsets // BIN_STRIDE)[is_numerical]
     edges = state.bin_edges.reshape(-1, 2, BIN_STRIDE)
     ranks = ranks[is_numerical]
-    edges[leaf_features, UPPER, ranks], edges[leaf_features, LOWER, ranks] = upper[is_numerical], lower[is_numerical]
+    edges[leaf_features, UPPER, ranks] = upper[is_numerical]
+    edges[leaf_features, LOWER, ranks] = lower[is_numerical]
     state.used_bin_counts.reshape(-1)[:] = np.bincount(leaf_features, minlength=state.used_bin_counts.size)
     return bin_counts, global_bins
 
@@ -178,14 +182,16 @@ def _load_histograms(columns: dict[str, pa.Array], state: StreamTreeState) -> No
     stored_bins = concatenate_ranges((bin_counts.cumsum() - bin_counts)[leaves], bin_counts[leaves])
     state.histograms.reshape(-1)[offsets + global_bins[stored_bins]] = counts
     feature_sums = np.add.reduceat(state.histograms, np.sort(state.feature_layout["bin_offset"]), axis=2)
-    state.observed_counts[:], state.leaves["row_count"] = feature_sums[:, :, 0], feature_sums[:, :, 0].sum(axis=1)
+    state.observed_counts[:] = feature_sums[:, :, 0]
+    state.leaves["row_count"] = feature_sums[:, :, 0].sum(axis=1)
     is_nonempty = state.histograms.sum(axis=1)[np.arange(leaf_count).repeat(bin_counts), global_bins].all()
     _require_valid((feature_sums == feature_sums[:, :, :1]).all() and is_nonempty, "bin_counts")
 
 
 def _load_naive_bayes(columns: dict[str, pa.Array], state: StreamTreeState) -> None:
     feature_counts, features = _flatten_lists(columns, "bayes_features")
-    _require_valid(feature_counts <= MAX_NAIVE_BAYES_FEATURES * (state.leaves["row_count"] > 0), "bayes_features")
+    max_feature_counts = np.where(state.leaves["row_count"] > 0, MAX_NAIVE_BAYES_FEATURES, 0)
+    _require_valid(feature_counts <= max_feature_counts, "bayes_features")
     _require_valid((features >= 0) & (features < len(state.feature_layout)), "bayes_features")
     _require_valid(not columns["bayes_lead"].null_count, "bayes_lead")
     state.naive_bayes_features[np.arange(MAX_NAIVE_BAYES_FEATURES) < feature_counts[:, None]] = features

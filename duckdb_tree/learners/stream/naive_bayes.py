@@ -16,7 +16,9 @@ _PSEUDOCOUNT = 0.3  # distributed over each class's bins, so that no likelihood 
 _BANDWIDTH_FACTOR = 0.55  # smoothing bandwidth = factor × bin count / row count ** (1 / 4)
 _WARMUP_ROW_COUNT = 2048
 _MAX_FULLY_TESTED_DEPTH = 2  # a short stream needs all of its rows as tests
-_WARMUP_TEST_INTERVAL, _TEST_INTERVAL = 7, 61  # primes, to avoid aliasing with a periodic stream
+# Primes, to avoid aliasing with a periodic stream.
+_WARMUP_TEST_INTERVAL = 7
+_TEST_INTERVAL = 61
 
 
 @jit_inline
@@ -49,7 +51,8 @@ def select_features(state: StreamTreeState, leaf: int, scratch: LeafScratch) -> 
                 selected[rank] = selected[rank - 1]
             rank -= 1
         if rank < MAX_NAIVE_BAYES_FEATURES:
-            selected[rank], selected_count = feature, min(selected_count + 1, MAX_NAIVE_BAYES_FEATURES)
+            selected[rank] = feature
+            selected_count = min(selected_count + 1, MAX_NAIVE_BAYES_FEATURES)
     state.leaves[leaf].naive_bayes_feature_count = selected_count
 
 
@@ -84,11 +87,17 @@ def update_prequential_score(state: StreamTreeState, leaf: int, row: Array, labe
         log_likelihoods[class_index] = np.log(log_likelihoods[class_index])
         priors[class_index] = inherited[class_index] + observed[class_index]
     accumulate_losses(priors, log_likelihoods, label, 1.0, state.tempering_losses[leaf])
-    bayes_class = majority = 0
+    bayes_class = 0
+    majority = 0
     for index in range(len(scores)):
-        bayes_class = index if scores[index] > scores[bayes_class] else bayes_class
-        majority = index if inherited[index] + observed[index] > inherited[majority] + observed[majority] else majority
-    record.naive_bayes_advantage += int(bayes_class == label) - int(majority == label)
+        if scores[index] > scores[bayes_class]:
+            bayes_class = index
+        if inherited[index] + observed[index] > inherited[majority] + observed[majority]:
+            majority = index
+    if bayes_class == label:
+        record.naive_bayes_advantage += 1
+    if majority == label:
+        record.naive_bayes_advantage -= 1
 
 
 @jit_inline
@@ -109,8 +118,9 @@ def _estimate_likelihoods(state: StreamTreeState, leaf: int, feature: int, bin_i
     for class_index in range(len(out)):
         counts = state.histograms[leaf, class_index, layout.bin_offset :]
         weighted_count = 0
-        for neighbor in range(first_bin, last_bin + 1 if state.observed_counts[leaf, class_index] else first_bin):
-            weighted_count += (bandwidth - abs(neighbor - bin_index)) * counts[neighbor]
+        if state.observed_counts[leaf, class_index]:
+            for neighbor in range(first_bin, last_bin + 1):
+                weighted_count += (bandwidth - abs(neighbor - bin_index)) * counts[neighbor]
         out[class_index] = weighted_count / (bandwidth * bandwidth)
         total = total + weighted_count
     marginal = total / (bandwidth * bandwidth * row_count)

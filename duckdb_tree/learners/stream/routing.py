@@ -20,7 +20,8 @@ def value_goes_right(nodes: Array, left_categories: Array, node_index: int, valu
     node = nodes[node_index]
     is_right = value > node.threshold
     if node.kind == CATEGORICAL and not np.isnan(value):
-        is_right = left_categories[node_index, int(value) >> 6] >> (int(value) & 63) & 1 == 0
+        word = left_categories[node_index, int(value) >> 6]
+        is_right = (word >> (int(value) & 63)) & 1 == 0
     return is_right | (np.isnan(value) & (node.missing_goes_right != 0))
 
 
@@ -37,7 +38,7 @@ def route_rows(nodes: Array, left_categories: Array, rows: Array, leaves: Array)
         active_count = len(tile) if nodes[0].left_child else 0
         while active_count:
             next_count = to_uint64(0)
-            for position in range(active_count):
+            for position in range(active_count):  # without branches, since the rows' sides are unpredictable
                 row = active_rows[position]
                 is_right = goes_right(nodes, left_categories, row_nodes[row], tile[row])
                 child = nodes[row_nodes[row]].left_child + np.uint32(is_right)
@@ -56,7 +57,10 @@ def group_by_leaf(leaves: Array, partition: Array, starts: Array, stops: Array) 
         stops[leaf] += 1
     offset = 0
     for leaf in range(len(starts)):
-        starts[leaf], stops[leaf], offset = offset, offset, offset + stops[leaf]
+        row_count = stops[leaf]
+        starts[leaf] = offset
+        stops[leaf] = offset
+        offset += row_count
     for row in range(len(leaves)):
         partition[to_uint64(stops[leaves[row]])] = row
         stops[leaves[row]] += 1

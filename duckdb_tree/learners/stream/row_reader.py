@@ -107,5 +107,6 @@ def _read_rows(views: Array, start: int, hash_table: HashTable, tile: Array, has
             out_row = out[written_count]
             for index in range(len(views)):
                 out_row[index] = tile[index, row]
-            written_count += not np.isnan(out_row[-1])
+            if not np.isnan(out_row[-1]):  # otherwise the next row overwrites it
+                written_count += 1
     return written_count

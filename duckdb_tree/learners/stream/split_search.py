@@ -56,7 +56,8 @@ def rank_features(state: StreamTreeState, leaf: int, position: int, scratch: Lea
         sums[class_index] = state.observed_counts[leaf, class_index]
     sums[-1] = state.leaves[leaf].row_count
     node = create_search_node(sums, scratch.statistics_layout, scratch.split_parameters, buffers.active_statistics)
-    best_feature = second_feature = -1
+    best_feature = -1
+    second_feature = -1
     for feature in range(len(scratch.splits)):
         split = scratch.splits[feature]
         layout = scratch.feature_layout[feature]
@@ -72,7 +73,8 @@ def rank_features(state: StreamTreeState, leaf: int, position: int, scratch: Lea
             bin_count = state.used_bin_counts[leaf, offset // BIN_STRIDE]
             for index in range(bin_count):
                 bins[index] = offset + index
-        for global_bin in range(offset + (MAX_VALUE_BINS if is_numerical else 0), offset + layout.bin_count):
+        first_tested_bin = MAX_VALUE_BINS if is_numerical else 0  # a numerical feature's used bins have rows
+        for global_bin in range(offset + first_tested_bin, offset + layout.bin_count):  # a branchless filter
             bins[bin_count] = global_bin
             bin_count += _has_rows(histogram, node.active_statistics, global_bin)
         if bin_count < 2:
@@ -82,7 +84,8 @@ def rank_features(state: StreamTreeState, leaf: int, position: int, scratch: Lea
         source = types.FeatureHistogram(feature, histogram, bins[:bin_count])
         search_feature(source, layout, offset, node, buffers, best)
         if split.penalized_gain > get_penalized_gain(scratch, best_feature):
-            best_feature, second_feature = feature, best_feature
+            second_feature = best_feature
+            best_feature = feature
         elif split.penalized_gain > get_penalized_gain(scratch, second_feature):
             second_feature = feature
     return best_feature, second_feature, len(node.active_statistics)

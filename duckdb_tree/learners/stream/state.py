@@ -20,7 +20,7 @@ from duckdb_tree.training.splitting.types import FEATURE_LAYOUT_DTYPE
 
 BIN_STRIDE = 32  # histogram width of a numerical feature: its value bins, then the missing bin
 MAX_VALUE_BINS = BIN_STRIDE - 1
-UPPER, LOWER = 0, 1  # a bin's edges, both inclusive
+UPPER, LOWER = range(2)  # a bin's edges, both inclusive
 MAX_NAIVE_BAYES_FEATURES = 8
 END_OF_STREAM = 2**62  # a row position that is never reached
 
@@ -128,7 +128,8 @@ def create_state(
         categorical_features=categorical,
         excluded_until_row=np.zeros(len(features), np.int64),
     )
-    state.bin_edges[0, :, UPPER], state.bin_edges[0, :, LOWER] = np.inf, np.nan
+    state.bin_edges[0, :, UPPER] = np.inf
+    state.bin_edges[0, :, LOWER] = np.nan
     return state
 
 
@@ -147,7 +148,8 @@ def reserve_capacity(
         leaf_capacity = min(2 * min_leaf_capacity, metadata.options["max_leaves"])
     new = create_state(metadata.features, leaf_capacity, max(label_counts[-1], class_count), category_capacities)
 
-    leaf_count = new.leaf_count[0] = old.leaf_count[0]
+    leaf_count = old.leaf_count[0]
+    new.leaf_count[0] = leaf_count
     new.excluded_until_row[:] = old.excluded_until_row
     for name in ("nodes", "left_categories"):
         getattr(new, name)[: 2 * leaf_count] = getattr(old, name)[: 2 * leaf_count]

@@ -14,8 +14,9 @@ from duckdb_tree.runtime.jit import Array
 from duckdb_tree.training.binning import column_checks
 from duckdb_tree.training.binning.categorical import fit_categorical_bins
 from duckdb_tree.training.binning.feature_binning import FeatureBinning
-from duckdb_tree.training.binning.numerical import fit_numerical_bins, fit_short_columns
+from duckdb_tree.training.binning.numerical import fit_numerical_bins
 from duckdb_tree.training.binning.partitioned_store import PartitionedColumnStore, StatisticsSource
+from duckdb_tree.training.binning.short_columns import fit_short_columns
 from duckdb_tree.training.binning.text_checks import check_text_columns
 
 MAX_AUTO_PRESORTED_VALUES = 3_000_000  # rows times features, above which algorithm 'auto' uses bins only

@@ -1,22 +1,14 @@
 """Quantile binning of a numerical column, by merging the buckets of a quantile sketch."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 
-from duckdb_tree.data.column_store import MAX_SEGMENT_ROWS
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.runtime.jit import Array, Record, jit_inline, jit_internal, jit_kernel, to_int64
 from duckdb_tree.training.binning.feature_binning import FeatureBinning
-from duckdb_tree.training.binning.quantile_sketch import (
-    BUCKET_DTYPE,
-    BUCKET_RANGE_DTYPE,
-    QuantileSketch,
-    count_segments,
-    create_root_range,
-)
+from duckdb_tree.training.binning.quantile_sketch import QuantileSketch
 
 _BUCKETS_PER_BIN = 64
 _TAIL_BIN_FRACTION = 0.25  # of the bins, spent on making them narrower toward both ends of the range
@@ -29,9 +21,12 @@ def fit_numerical_bins(
     column: Column, statistics: Record, row_count: int, max_bins: int, count_values: Callable[[QuantileSketch], Array]
 ) -> FeatureBinning:
     """Give each distinct value its own bin if there are at most `max_bins`. `count_values` fills a sketch's buckets."""
-    min_value, max_value, min_magnitude, missing_count, nan_count, non_integer_count = statistics.item()
-    bucket_count = _choose_bucket_count(row_count, max_bins)
-    sketch = QuantileSketch.from_range(min_value, max_value, min_magnitude, not non_integer_count, bucket_count)
+    min_value = float(statistics["min_value"])
+    max_value = float(statistics["max_value"])
+    min_magnitude = float(statistics["min_nonzero_magnitude"])
+    is_integer = not statistics["non_integer_count"]
+    bucket_count = choose_bucket_count(row_count, max_bins)
+    sketch = QuantileSketch.from_range(min_value, max_value, min_magnitude, is_integer, bucket_count)
     while True:
         buckets = count_values(sketch)
         buckets["row_count"][sketch.missing_bucket] = 0
@@ -41,17 +36,17 @@ def fit_numerical_bins(
         bin_by_bucket = np.zeros(len(buckets), np.uint16)
         bounds = np.empty((2, min(max_bins, len(nonempty))))
         row_counts = np.zeros(bounds.shape[1], np.int64)
-        quantiles = _compute_quantiles(max_bins)
-        bin_count, coarse_count = _assign_bins(buckets, nonempty, quantiles, bin_by_bucket, bounds, row_counts)
+        quantiles = compute_quantiles(max_bins)
+        bin_count, coarse_count = assign_bins(buckets, nonempty, quantiles, bin_by_bucket, bounds, row_counts)
         if not coarse_count:
             break
         sketch = sketch.refine_buckets(buckets, nonempty[:coarse_count])
     bin_by_bucket[sketch.missing_bucket] = bin_count
     return FeatureBinning(
         column=column,
-        has_nan=nan_count > 0,
+        has_nan=int(statistics["nan_count"]) > 0,
         row_counts=row_counts[:bin_count],
-        missing_count=missing_count,
+        missing_count=int(statistics["missing_count"]),
         sketch=sketch,
         bin_by_bucket=bin_by_bucket,
         min_values=bounds[0, :bin_count],
@@ -59,105 +54,12 @@ def fit_numerical_bins(
     )
 
 
-class _ColumnBins(NamedTuple):
-    """The arrays of several columns' `FeatureBinning`, each with a leading axis for the column."""
-
-    ranges: Array
-    bin_by_bucket: Array
-    bounds: Array
-    row_counts: Array
-    counts: Array  # int64 (column_count, 2): of the buckets, and of the bins, which is -1 if a bucket is too coarse
-
-
-def fit_short_columns(
-    columns: Sequence[Column], statistics: Array, segments: Array, max_bins: int
-) -> list[FeatureBinning]:
-    """As `fit_numerical_bins` for each column, in one kernel that saves the fixed cost of each.
-
-    `statistics` and SEGMENT_DTYPE `segments` have a row for each column. The columns may differ in length.
-    """
-    column_count = len(columns)
-    lengths = segments["row_count"].sum(axis=1).tolist()
-    bucket_counts = np.array([_choose_bucket_count(length, max_bins) for length in lengths], np.int64)
-    bucket_capacity = bucket_counts.max(initial=0) + 8
-    bin_capacity = min(max_bins, max(lengths, default=0))
-    out = _ColumnBins(
-        ranges=np.empty((column_count, 1), BUCKET_RANGE_DTYPE),
-        bin_by_bucket=np.zeros((column_count, bucket_capacity), np.uint16),
-        bounds=np.empty((column_count, 2, bin_capacity)),
-        row_counts=np.zeros((column_count, bin_capacity), np.int64),
-        counts=np.empty((column_count, 2), np.int64),
-    )
-    child_ranges = np.zeros(bucket_capacity, np.uint32)
-    buckets = np.empty(bucket_capacity, BUCKET_DTYPE)
-    indices = np.empty(max([MAX_SEGMENT_ROWS, *lengths]), np.uint32)
-    scratch = buckets, np.empty(bucket_capacity, np.int64), indices, np.empty(256)
-    _fit_columns(statistics, segments, bucket_counts, _compute_quantiles(max_bins), child_ranges, scratch, out)
-    nan_counts = statistics["nan_count"].tolist()
-    missing_counts = statistics["missing_count"].tolist()
-
-    def count_values(index: int, sketch: QuantileSketch) -> Array:
-        counts = np.empty(sketch.bucket_count, BUCKET_DTYPE)
-        count_segments(segments[index], sketch, counts, indices, scratch[-1])
-        return counts
-
-    def create_binning(index: int, bucket_count: int, bin_count: int) -> FeatureBinning:
-        if bin_count < 0:
-            count_column = functools.partial(count_values, index)
-            return fit_numerical_bins(columns[index], statistics[index], lengths[index], max_bins, count_column)
-        return FeatureBinning(
-            column=columns[index],
-            has_nan=nan_counts[index] > 0,
-            row_counts=out.row_counts[index, :bin_count],
-            missing_count=missing_counts[index],
-            sketch=QuantileSketch(out.ranges[index], child_ranges[:bucket_count]),
-            bin_by_bucket=out.bin_by_bucket[index, :bucket_count],
-            min_values=out.bounds[index, 0, :bin_count],
-            max_values=out.bounds[index, 1, :bin_count],
-        )
-
-    return [create_binning(index, *counts) for index, counts in enumerate(out.counts.tolist())]
-
-
-@jit_kernel
-def _fit_columns(
-    statistics: Array,
-    segments: Array,
-    bucket_counts: Array,
-    quantiles: Array,
-    child_ranges: Array,
-    scratch: tuple[Array, Array, Array, Array],
-    out: _ColumnBins,
-) -> None:
-    all_buckets, nonempty, indices, byte_values = scratch
-    for column in range(len(statistics)):
-        record = statistics[column]
-        ranges = out.ranges[column]
-        bin_by_bucket = out.bin_by_bucket[column]
-        low = record.min_value
-        high = record.max_value
-        is_integer = record.non_integer_count == 0
-        size = create_root_range(ranges, low, high, record.min_nonzero_magnitude, is_integer, bucket_counts[column])
-        buckets = all_buckets[:size]
-        count_segments(segments[column], QuantileSketch(ranges, child_ranges), buckets, indices, byte_values)
-        count = 0
-        for bucket in range(len(buckets) - 1):  # the last has the missing values
-            nonempty[count] = bucket
-            count += buckets[bucket].row_count > 0
-        bounds = out.bounds[column]
-        row_counts = out.row_counts[column]
-        bin_count, coarse_count = _assign_bins(buckets, nonempty[:count], quantiles, bin_by_bucket, bounds, row_counts)
-        bin_by_bucket[len(buckets) - 1] = bin_count
-        out.counts[column, 0] = len(buckets)
-        out.counts[column, 1] = -1 if coarse_count else bin_count
-
-
-def _choose_bucket_count(row_count: int, max_bins: int) -> int:
+def choose_bucket_count(row_count: int, max_bins: int) -> int:
     return min(_BUCKETS_PER_BIN * max(max_bins, 256), row_count + 1024)
 
 
 @functools.lru_cache(maxsize=8)
-def _compute_quantiles(bin_count: int) -> Array:
+def compute_quantiles(bin_count: int) -> Array:
     """Return the fraction of rows up to the end of each bin. Splits often isolate the extremes, so tails are finer."""
     max_log_odds = np.log((1 + _TAIL_ROW_FRACTION) / _TAIL_ROW_FRACTION)
     log_odds = np.linspace(-max_log_odds, max_log_odds, 4097)
@@ -171,7 +73,7 @@ def _compute_quantiles(bin_count: int) -> Array:
 
 
 @jit_kernel
-def _assign_bins(
+def assign_bins(
     buckets: Array, nonempty: Array, quantiles: Array, bin_by_bucket: Array, bounds: Array, row_counts: Array
 ) -> tuple[int, int]:
     """Assign the `nonempty` buckets to bins. Write each bin's minimum and maximum to `bounds`, and add to `row_counts`.
@@ -180,7 +82,10 @@ def _assign_bins(
     `nonempty`.
     """
     has_bin_per_bucket = len(nonempty) <= len(quantiles)
-    max_weight, total_weight = (1, 1) if has_bin_per_bucket else _find_max_weight(buckets, nonempty, len(quantiles))
+    max_weight = 1
+    total_weight = 1
+    if not has_bin_per_bucket:
+        max_weight, total_weight = _find_max_weight(buckets, nonempty, len(quantiles))
     bin_count = 0
     coarse_count = 0
     cumulative_weight = 0
@@ -219,7 +124,9 @@ def _assign_bins(
 @jit_inline
 def _get_bucket_weight(bucket: Record, max_weight: int) -> int:
     """Return the bucket's row count, capped at `max_weight` if it holds a single value."""
-    return min(bucket.row_count, max_weight | to_int64(bucket.min_value < bucket.max_value) << 61)  # without a branch
+    has_several_values = bucket.min_value < bucket.max_value
+    cap = max_weight | (to_int64(has_several_values) << 61)  # a high bit lifts the cap without an unpredictable branch
+    return min(bucket.row_count, cap)
 
 
 @jit_internal

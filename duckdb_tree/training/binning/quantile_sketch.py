@@ -65,7 +65,7 @@ class QuantileSketch(NamedTuple):
 
 
 def merge_buckets(first: Array, second: Array) -> Array:
-    """Merge the BUCKET_DTYPE (bucket_count,) counts of two partitions."""
+    """Merge the BUCKET_DTYPE (bucket_count,) counts of two disjoint sets of rows."""
     merged = first.copy()
     merged["row_count"] += second["row_count"]
     merged["min_value"] = np.minimum(first["min_value"], second["min_value"])
@@ -114,7 +114,9 @@ def create_root_range(
     root = ranges[0]
     _initialize_range(root, low, high, float_to_bits(min_magnitude) - 1, bucket_count, 0)
     if is_integer and high - low < bucket_count:
-        root.scale, root.shift, root.last_bucket = 2.0, 63, int(high - low) + 3
+        root.scale = 2.0  # a linear bucket for each integer, since `_compute_bucket` halves the values
+        root.shift = 63  # no division by magnitude
+        root.last_bucket = int(high - low) + 3
     return root.last_bucket + 1
 
 
@@ -141,7 +143,8 @@ def _find_buckets(values: Array, ranges: Array, child_ranges: Array, out: Array)
     for row in range(len(values)):
         value = values[row]
         bucket = _compute_bucket(value, low, high, scale, zero_bits, shift) if value != -np.inf else 0
-        out[row] = bucket if value < np.inf else last_bucket - (value == np.inf)
+        nonfinite_bucket = last_bucket - 1 if value == np.inf else last_bucket
+        out[row] = bucket if value < np.inf else nonfinite_bucket
     if len(ranges) > 1:
         for row in range(len(values)):
             while child_ranges[out[row]]:
@@ -165,7 +168,8 @@ def _find_byte_buckets(segment: Record, sketch: QuantileSketch, byte_values: Arr
 @jit_inline
 def _add_value(bucket: Record, value: float, row_count: int) -> None:
     bucket.row_count += row_count
-    bucket.min_value, bucket.max_value = min(bucket.min_value, value), max(bucket.max_value, value)
+    bucket.min_value = min(bucket.min_value, value)
+    bucket.max_value = max(bucket.max_value, value)
 
 
 @jit_kernel
@@ -239,7 +243,8 @@ def _bin_segments(
         for byte in range(segment.byte_range):
             indices[byte] = bin_by_bucket[indices[byte]]
             is_consecutive &= indices[byte] == first_bin + byte
-        indices[MISSING_BYTE] = missing_bin = bin_by_bucket[indices[MISSING_BYTE]]
+        missing_bin = bin_by_bucket[indices[MISSING_BYTE]]
+        indices[MISSING_BYTE] = missing_bin
         if is_consecutive:  # the usual case for small integers, and one that is vectorized
             for row in range(len(bins)):
                 bins[row] = missing_bin if packed[row] == MISSING_BYTE else first_bin + packed[row]

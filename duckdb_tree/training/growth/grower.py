@@ -129,8 +129,8 @@ def _create_children(parents: NodeBatch, splits: SplitBatch, layout: StatisticsL
     initialize_children(parents.nodes, parents.sums, splits.best_splits, splits.left_sums, nodes, sums)
     if len(parents.directions):
         narrow_bounds(splits.best_splits, parents.directions, layout, sums, nodes)
-    settings = parents.parameters, parents.directions
-    return NodeBatch(*settings, parents.depth + 1, nodes, sums, parent_offset, parents.histograms)
+    depth = parents.depth + 1
+    return NodeBatch(parents.parameters, parents.directions, depth, nodes, sums, parent_offset, parents.histograms)
 
 
 class _ProgressEstimator:
@@ -138,13 +138,16 @@ class _ProgressEstimator:
 
     def __init__(self, root_row_counts: Array, min_leaf_rows: int, max_depth: int) -> None:
         self._expected_depth = max(1, min(max_depth, 2 * (int(root_row_counts.max()) // min_leaf_rows).bit_length()))
-        self._remaining_cost = self._total_cost = int(root_row_counts.sum()) * self._expected_depth
+        self._total_cost = int(root_row_counts.sum()) * self._expected_depth
+        self._remaining_cost = self._total_cost
 
     def update_fraction(self, parents: NodeBatch, children: NodeBatch) -> float:
-        for sign, batch in ((-1, parents), (1, children)):
-            remaining_depth = max(self._expected_depth - batch.depth, 0)
-            self._remaining_cost += sign * int(batch.nodes["row_count"].sum()) * remaining_depth
+        self._remaining_cost += self._estimate_cost(children) - self._estimate_cost(parents)
         return 1 - self._remaining_cost / self._total_cost
+
+    def _estimate_cost(self, batch: NodeBatch) -> int:
+        remaining_depth = max(self._expected_depth - batch.depth, 0)
+        return int(batch.nodes["row_count"].sum()) * remaining_depth
 
 
 @jit_holding_gil
@@ -152,7 +155,8 @@ def mark_splittable(nodes: Array, sums: Array, layout: StatisticsLayout, min_lea
     for index in range(len(nodes)):
         class_count = 0
         for statistic in range(layout.target_count):
-            class_count += sums[index, statistic] != 0
+            if sums[index, statistic] != 0:
+                class_count += 1
         is_impure = class_count > 1 or layout.is_regression
         nodes[index].is_splittable = can_split and is_impure and sums[index, -1] >= 2 * min_leaf_rows
 
@@ -162,7 +166,9 @@ def initialize_roots(nodes: Array, sums: Array, seed: int, first_tree: int) -> N
     start = 0
     for index in range(len(nodes)):
         node = nodes[index]
-        node.start, node.row_count, node.parent = start, sums[index, -1], -1
+        node.start = start
+        node.row_count = sums[index, -1]
+        node.parent = -1
         node.seed = combine_hash(combine_hash(seed, seed), first_tree + index)
         node.lower = -np.inf
         node.upper = np.inf
@@ -180,11 +186,16 @@ def initialize_children(
         for statistic in range(sums.shape[1]):
             sums[child, statistic] = left_sums[parent, statistic]
             sums[child + 1, statistic] = parent_sums[parent, statistic] - left_sums[parent, statistic]
+        start = parents[parent].start
         for side in range(2):
             node = nodes[child]
-            node.start, node.row_count = parents[parent].start + side * left_sums[parent, -1], sums[child, -1]
-            node.parent, node.seed = parent, combine_hash(parents[parent].seed, side)
-            node.lower, node.upper = parents[parent].lower, parents[parent].upper
+            node.start = start
+            node.row_count = sums[child, -1]
+            node.parent = parent
+            node.seed = combine_hash(parents[parent].seed, side)
+            node.lower = parents[parent].lower
+            node.upper = parents[parent].upper
+            start += node.row_count
             child += 1
 
 
@@ -192,7 +203,7 @@ def initialize_children(
 def narrow_bounds(splits: Array, directions: Array, layout: StatisticsLayout, sums: Array, children: Array) -> None:
     for left in range(0, len(children), 2):
         split = splits[children[left].parent]
-        direction = get_direction(directions, split.feature) * (split.kind == THRESHOLD)
+        direction = get_direction(directions, split.feature) if split.kind == THRESHOLD else 0
         constraint = Constraint(direction, children[left].lower, children[left].upper)
         left_mean = sums[left, layout.target_count - 1] / sums[left, layout.weight_index]
         right_mean = sums[left + 1, layout.target_count - 1] / sums[left + 1, layout.weight_index]

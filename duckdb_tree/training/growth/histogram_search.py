@@ -9,19 +9,19 @@ import numpy as np
 from duckdb_tree.model.tree import LEAF
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.hashing import combine_hash, reduce_to_range
-from duckdb_tree.runtime.jit import Array, jit_holding_gil, jit_inline, jit_kernel
+from duckdb_tree.runtime.jit import Array, Record, jit_holding_gil, jit_inline, jit_kernel
 from duckdb_tree.runtime.numba_internals import BoundKernel, bind_kernel
 from duckdb_tree.runtime.scratch import ScratchPool
 from duckdb_tree.training.growth.grower import NODE_DTYPE, NodeBatch
-from duckdb_tree.training.histogram.many_classes import SortedRowsScratch, accumulate_best_bins, has_many_classes
-from duckdb_tree.training.histogram.row_major import (
-    RowMajorBins,
+from duckdb_tree.training.histogram.feature_sums import (
     accumulate_blocks,
     accumulate_columns,
     accumulate_sparse_histogram,
     find_nonempty_bins,
 )
-from duckdb_tree.training.splitting.bounds import can_reach_gain, count_blocks, count_value_bins, sum_blocks
+from duckdb_tree.training.histogram.many_classes import SortedRowsScratch, accumulate_best_bins, has_many_classes
+from duckdb_tree.training.histogram.row_major import RowMajorBins
+from duckdb_tree.training.splitting.bin_blocks import can_reach_gain, count_blocks, sum_blocks
 from duckdb_tree.training.splitting.gain import create_search_node
 from duckdb_tree.training.splitting.monotone import constrain_node, get_direction
 from duckdb_tree.training.splitting.search import search_feature
@@ -30,11 +30,13 @@ from duckdb_tree.training.splitting.types import (
     BestSplit,
     Constraint,
     FeatureHistogram,
+    SearchNode,
     SplitBatch,
     SplitParameters,
     SplitScratch,
     StatisticsLayout,
     count_global_bins,
+    count_value_bins,
 )
 
 # Called with (batch, node_indices, histogram_count, histogram_indices), it returns writable int64 histograms, at least
@@ -43,6 +45,7 @@ type HistogramSource = Callable[[NodeBatch, Array, int, Array], Array]
 
 SPARSE_ROW_COST = 3  # of one row and feature in a sparse histogram, where zeroing and scanning a dense cell costs 1
 BOUNDED_ROW_COST = 1.7  # the same where bounds skip most features
+_NODE_COST = 64  # the fixed cost of searching one feature of a node
 
 # A node's histogram index, or -1. The larger of two siblings also has its parent's, from which it subtracts the other.
 _PLAN_DTYPE = np.dtype([("histogram_index", np.int64), ("parent_index", np.int64), ("estimated_cost", np.int64)])
@@ -74,6 +77,15 @@ class _SearchInputs(NamedTuple):
     histograms: Array
     parent_histograms: Array
     partition: Array
+
+
+class _NodeData(NamedTuple):
+    """What the search of one node reads."""
+
+    row_major: RowMajorBins
+    rows: Array
+    histogram: Array
+    is_scratch: bool  # whether `histogram` is `_SearchScratch.zeroed_histogram`, which must be left zeroed
 
 
 class _SearchScratch(NamedTuple):
@@ -152,7 +164,8 @@ class HistogramSearch:
 
     def bind_search(self, batch: NodeBatch, splits: SplitBatch, partition: Array) -> BoundKernel:
         """Return a search of a range of nodes from their rows, for one thread. Without bins, its address is 0."""
-        plans = np.full(3 * len(batch.nodes) * self._has_bins, -1).view(_PLAN_DTYPE)
+        plan_count = len(batch.nodes) if self._has_bins else 0
+        plans = np.full(plan_count * len(_PLAN_DTYPE), -1).view(_PLAN_DTYPE)  # no node has a histogram
         histograms = _NO_HISTOGRAMS
         inputs = _SearchInputs(
             batch.parameters, batch.directions, batch.nodes, batch.sums, plans, histograms, histograms, partition
@@ -182,13 +195,21 @@ def _plan_histograms(
         smaller = last if nodes[last].row_count < nodes[first].row_count else first
         has_histogram = False
         for index in range(first, last + 1):
-            has_histogram |= nodes[index].is_splittable != 0 and nodes[index].row_count >= min_rows
+            if nodes[index].is_splittable and nodes[index].row_count >= min_rows:
+                has_histogram = True
         for index in range(first, last + 1):
             node = nodes[index]
             plan = plans[index]
-            plan.histogram_index = sibling_count * built_count + (index != smaller) if has_histogram else -1
-            plan.parent_index = parent_plans[node.parent].histogram_index if has_histogram and index != smaller else -1
-            plan.estimated_cost = node.is_splittable * (64 + SPARSE_ROW_COST * min(node.row_count, min_rows))
+            plan.histogram_index = -1
+            plan.parent_index = -1
+            plan.estimated_cost = 0
+            if has_histogram:
+                plan.histogram_index = sibling_count * built_count
+                if index != smaller:
+                    plan.histogram_index += 1
+                    plan.parent_index = parent_plans[node.parent].histogram_index
+            if node.is_splittable:
+                plan.estimated_cost = _NODE_COST + SPARSE_ROW_COST * min(node.row_count, min_rows)
         if has_histogram:
             built_nodes[built_count] = smaller
             built_count += 1
@@ -199,77 +220,105 @@ def _plan_histograms(
 def _search_nodes(
     start: int, stop: int, inputs: _SearchInputs, settings: _SearchSettings, scratch: _SearchScratch, splits: SplitBatch
 ) -> None:
-    """Each node evaluates `features_per_split` random features, and then further ones until one can split it."""
-    feature_layout, layout, sample_size, (row_major, _, min_dense_rows) = settings
-    split_scratch, zeroed_histogram, features, columns, sorted_rows = scratch
-    bins = split_scratch.bins[0]
-    bin_mask = split_scratch.bins[1]
-    feature_count = len(feature_layout)
     for index in range(start, stop):
-        node = inputs.nodes[index]
-        plan = inputs.plans[index]
-        if not node.is_splittable:
-            continue
-        search_node = create_search_node(inputs.sums[index], layout, inputs.parameters, split_scratch.active_statistics)
-        best = BestSplit(splits.best_splits[index], splits.left_sums[index], splits.left_categories)
-        statistics = search_node.active_statistics
-        rows = inputs.partition[node.start : node.start + node.row_count]
-        if sample_size < feature_count:
-            for feature in range(feature_count):
-                features[feature] = feature
-            for position in range(sample_size):
-                columns[position] = row_major.column_by_feature[_draw_feature(features, position, node.seed)]
-        histogram, dense_count = zeroed_histogram, 0  # the first `dense_count` of `features` are in `histogram`
-        if plan.histogram_index >= 0:
-            histogram = inputs.histograms[plan.histogram_index]
-            dense_count = feature_count
-            if plan.parent_index >= 0:
-                sibling_histogram = inputs.histograms[plan.histogram_index - 1]
-                _subtract_histogram(inputs.parent_histograms[plan.parent_index], sibling_histogram, histogram)
-        elif sample_size < feature_count and node.row_count >= min_dense_rows:
-            accumulate_columns(row_major, rows, columns[:sample_size], zeroed_histogram)
-            dense_count = sample_size
+        if inputs.nodes[index].is_splittable:
+            best = BestSplit(splits.best_splits[index], splits.left_sums[index], splits.left_categories)
+            _search_node(index, inputs, settings, scratch, best)
 
-        for position in range(feature_count):
-            if position >= sample_size and best.split.kind != LEAF:
-                break
-            feature = features[position] if position < sample_size else _draw_feature(features, position, node.seed)
-            record = feature_layout[feature]
-            is_dense = position < dense_count
-            bin_offset = record.bin_offset * is_dense
-            bin_count = record.bin_count
-            best_gain = best.split.penalized_gain
-            if not bin_count:
-                continue
-            is_sorted = not is_dense and has_many_classes(record, search_node, sorted_rows)
-            block_count = count_blocks(record, search_node) if best_gain > 0 and not is_sorted else 0
-            if block_count:
-                left_sums = split_scratch.candidate_sums
-                if is_dense:
-                    sum_blocks(histogram, bin_offset, count_value_bins(record), search_node, left_sums)
-                else:
-                    accumulate_blocks(row_major, rows, feature, record, block_count, search_node, histogram, left_sums)
-                if not can_reach_gain(left_sums, block_count, search_node, best_gain):
-                    if is_dense and plan.histogram_index < 0:
-                        _zero_bins(zeroed_histogram, statistics, bin_offset, bin_count)
-                    continue
-            if is_dense:
-                count = find_nonempty_bins(histogram, bin_offset, bin_count, statistics, bin_mask, bins)
-            elif is_sorted:
-                count = accumulate_best_bins(
-                    row_major, rows, feature, record, search_node, best_gain, sorted_rows, histogram, bins
-                )
-            else:
-                count = accumulate_sparse_histogram(row_major, rows, feature, bin_count, histogram, bin_mask, bins)
-            if count > 1:
-                source = FeatureHistogram(feature, histogram, bins[:count])
-                constraint = Constraint(get_direction(inputs.directions, feature), node.lower, node.upper)
-                search_node = constrain_node(search_node, constraint, 0)
-                search_feature(source, record, bin_offset, search_node, split_scratch, best)
-            if plan.histogram_index < 0:
-                for statistic in statistics:
-                    for bin_index in bins[:count]:
-                        zeroed_histogram[statistic, np.uint64(bin_index)] = 0
+
+@jit_inline
+def _search_node(
+    index: int, inputs: _SearchInputs, settings: _SearchSettings, scratch: _SearchScratch, best: BestSplit
+) -> None:
+    """Evaluate `features_per_split` random features, and then further ones until one can split the node."""
+    node = inputs.nodes[index]
+    plan = inputs.plans[index]
+    row_major = settings.local_rows.row_major
+    sample_size = settings.features_per_split
+    feature_count = len(settings.feature_layout)
+    features = scratch.features
+    buffer = scratch.split_scratch.active_statistics
+    search_node = create_search_node(inputs.sums[index], settings.layout, inputs.parameters, buffer)
+    rows = inputs.partition[node.start : node.start + node.row_count]
+    if sample_size < feature_count:
+        for feature in range(feature_count):
+            features[feature] = feature
+        for position in range(sample_size):
+            scratch.columns[position] = row_major.column_by_feature[_draw_feature(features, position, node.seed)]
+
+    histogram = scratch.zeroed_histogram
+    dense_count = 0  # the first `dense_count` of `features` are in `histogram`
+    if plan.histogram_index >= 0:
+        histogram = inputs.histograms[plan.histogram_index]
+        dense_count = feature_count
+        if plan.parent_index >= 0:
+            sibling_histogram = inputs.histograms[plan.histogram_index - 1]
+            _subtract_histogram(inputs.parent_histograms[plan.parent_index], sibling_histogram, histogram)
+    elif sample_size < feature_count and node.row_count >= settings.local_rows.min_dense_rows:
+        accumulate_columns(row_major, rows, scratch.columns[:sample_size], histogram)
+        dense_count = sample_size
+    data = _NodeData(row_major, rows, histogram, plan.histogram_index < 0)
+
+    for position in range(feature_count):
+        if position >= sample_size and best.split.kind != LEAF:
+            break
+        feature = features[position] if position < sample_size else _draw_feature(features, position, node.seed)
+        record = settings.feature_layout[feature]
+        if not record.bin_count:  # it is presorted
+            continue
+        is_dense = position < dense_count
+        count = _find_candidate_bins(data, feature, record, is_dense, search_node, best.split.penalized_gain, scratch)
+        bins = scratch.split_scratch.bins[0][:count]
+        if len(bins) > 1:
+            source = FeatureHistogram(feature, histogram, bins)
+            constraint = Constraint(get_direction(inputs.directions, feature), node.lower, node.upper)
+            search_node = constrain_node(search_node, constraint, 0)
+            bin_offset = record.bin_offset if is_dense else 0
+            search_feature(source, record, bin_offset, search_node, scratch.split_scratch, best)
+        if data.is_scratch:
+            for statistic in search_node.active_statistics:
+                for bin_index in bins:
+                    histogram[statistic, np.uint64(bin_index)] = 0
+
+
+@jit_inline
+def _find_candidate_bins(
+    data: _NodeData,
+    feature: int,
+    record: Record,
+    is_dense: bool,
+    node: SearchNode,
+    best_gain: float,
+    scratch: _SearchScratch,
+) -> int:
+    """List the non-empty bins in `split_scratch.bins[0]`. Return their count, or 0 if `best_gain` is out of reach.
+
+    A feature that `is_dense` is in the histogram already, at its global bins. Any other is summed into it at offset 0.
+    """
+    row_major = data.row_major
+    histogram = data.histogram
+    bins = scratch.split_scratch.bins[0]
+    bin_mask = scratch.split_scratch.bins[1]
+    if not is_dense and has_many_classes(record, node, scratch.sorted_rows):
+        return accumulate_best_bins(
+            row_major, data.rows, feature, record, node, best_gain, scratch.sorted_rows, histogram, bins
+        )
+    block_count = count_blocks(record, node) if best_gain > 0 else 0
+    if block_count:
+        left_sums = scratch.split_scratch.candidate_sums
+        if is_dense:
+            sum_blocks(histogram, record.bin_offset, count_value_bins(record), node, left_sums)
+        else:
+            accumulate_blocks(row_major, data.rows, feature, record, block_count, node, histogram, left_sums)
+        if not can_reach_gain(left_sums, block_count, node, best_gain):
+            if is_dense and data.is_scratch:
+                _zero_bins(histogram, node.active_statistics, record.bin_offset, record.bin_count)
+            return 0
+    if is_dense:
+        return find_nonempty_bins(
+            histogram, record.bin_offset, record.bin_count, node.active_statistics, bin_mask, bins
+        )
+    return accumulate_sparse_histogram(row_major, data.rows, feature, record.bin_count, histogram, bin_mask, bins)
 
 
 @jit_inline

@@ -44,7 +44,8 @@ class HistogramSplitter:
         self.dataset = dataset
         self.context = context
         self.layout = StatisticsLayout.from_target(dataset.target)
-        self.feature_layout = feature_layout = create_feature_layout(dataset.binnings)
+        feature_layout = create_feature_layout(dataset.binnings)
+        self.feature_layout = feature_layout
         self.max_category_count = int(feature_layout["category_count"].max(initial=0))
         # A histogram of all features gives the larger sibling's by subtraction, but that gains nothing if few are used.
         sample_size = min(features_per_split or len(feature_layout), len(feature_layout))

@@ -118,8 +118,10 @@ def fill_node_statistics(scales: Record, statistics: RowStatistics, rows: Array,
     values = statistics.target_values
     quantized = statistics.quantized_values
     mean = _estimate_mean(scales, sums)
-    sum_high = sum_low = high = middle = low = 0
-    negated_min = max_value = ~MAGNITUDE_MASK
+    sum_high = sum_low = 0  # the limbs of the sum of deviations
+    high = middle = low = 0  # those of the sum of their squares
+    negated_min = ~MAGNITUDE_MASK
+    max_value = ~MAGNITUDE_MASK
     for index in range(len(rows)):
         prefetch_address(get_address(values) + 8 * rows[min(index + _PREFETCH_DISTANCE, len(rows) - 1)])
         value = values[rows[index]]

@@ -27,6 +27,14 @@ class PartitionColumns(NamedTuple):
         return cls(feature_layout, dataset.binned_features, dataset.presorted_values, is_left_bin)
 
 
+class Cursors(NamedTuple):
+    """Where `partition_rows` writes the next row of each side."""
+
+    left: int
+    right: int
+    right_step: int  # 1, or -1 to fill the right side from its end when the left side's size is unknown
+
+
 @jit_kernel
 def partition_nodes(
     start: int, stop: int, nodes: Array, splits: SplitBatch, columns: PartitionColumns, source: Array, out: Array
@@ -37,8 +45,8 @@ def partition_nodes(
         split = splits.best_splits[index]
         if split.kind != LEAF:
             rows = source[node.start : node.start + node.row_count]
-            right = node.start + splits.left_sums[index, -1]
-            partition_rows(rows, split, splits.left_categories, columns, out, (node.start, right, to_int64(1)))
+            cursors = Cursors(node.start, node.start + splits.left_sums[index, -1], to_int64(1))
+            partition_rows(rows, split, splits.left_categories, columns, out, cursors)
 
 
 @jit_kernel
@@ -50,7 +58,7 @@ def partition_ranges(
         start = ranges[index, 0]
         stop = ranges[index, 1]
         split = splits.best_splits[index]
-        cursors = start, stop - 1, to_int64(-1)
+        cursors = Cursors(start, stop - 1, to_int64(-1))
         boundaries[index] = partition_rows(source[start:stop], split, splits.left_categories, columns, out, cursors)
         right_rows = out[boundaries[index] : stop]
         for position in range(len(right_rows) // 2):
@@ -60,37 +68,40 @@ def partition_ranges(
 
 @jit_internal
 def partition_rows(
-    rows: Array, split: Record, categories: Array, columns: PartitionColumns, out: Array, cursors: tuple[int, int, int]
+    rows: Array, split: Record, categories: Array, columns: PartitionColumns, out: Array, cursors: Cursors
 ) -> int:
-    """Write `rows` to `out` without branches, and return the end of the left side.
-
-    `cursors` has the left side's first position, the right side's, and the right side's step, which is 1 or -1.
-    """
+    """Write `rows` to `out`, and return the end of the left side."""
     layout = columns.feature_layout[split.feature]
-    left, right, right_step = cursors
     if layout.presorted_index >= 0:
         values = columns.presorted_values[layout.presorted_index]
         missing_goes_left = split.missing_goes_left != 0
         threshold = np.inf if split.kind == IS_MISSING else bits_to_float(split.left_bin)
         for position in range(len(rows)):
             value = _load_with_prefetch(values, rows, position)
-            goes_left = to_int64((value <= threshold) | (np.isnan(value) & missing_goes_left))
-            out[np.uint64(right ^ ((left ^ right) & -goes_left))] = rows[position]
-            left = left + goes_left
-            right = right + (right_step & (goes_left - 1))
-        return left
+            goes_left = (value <= threshold) | (np.isnan(value) & missing_goes_left)
+            cursors = append_to_side(out, cursors, goes_left, rows[position])
+        return cursors.left
     bins = columns.binned_features[split.feature]
     is_left_bin = columns.is_left_bin
     max_left_bin = layout.missing_bin - 1 if split.kind == IS_MISSING else split.left_bin
     _set_left_bins(split, categories, layout.missing_bin, is_left_bin, TRUE)
     for position in range(len(rows)):
         bin_index = _load_with_prefetch(bins, rows, position)
-        goes_left = to_int64((bin_index <= max_left_bin) | is_left_bin[bin_index])
-        out[np.uint64(right ^ ((left ^ right) & -goes_left))] = rows[position]
-        left = left + goes_left
-        right = right + (right_step & (goes_left - 1))
+        goes_left = (bin_index <= max_left_bin) | is_left_bin[bin_index]
+        cursors = append_to_side(out, cursors, goes_left, rows[position])
     _set_left_bins(split, categories, layout.missing_bin, is_left_bin, FALSE)
-    return left
+    return cursors.left
+
+
+@jit_inline
+def append_to_side(out: Array, cursors: Cursors, goes_left: bool, value: int) -> Cursors:
+    """Write `value` at one side's cursor, and advance it. Masks replace a branch, which would often be mispredicted."""
+    left_mask = -to_int64(goes_left)  # all bits set, or none
+    position = cursors.right ^ ((cursors.left ^ cursors.right) & left_mask)
+    out[np.uint64(position)] = value
+    left = cursors.left + to_int64(goes_left)
+    right = cursors.right + (cursors.right_step & ~left_mask)
+    return Cursors(left, right, cursors.right_step)
 
 
 @jit_inline

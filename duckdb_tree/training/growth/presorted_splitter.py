@@ -18,10 +18,10 @@ from duckdb_tree.runtime.jit import Array, Record, jit_holding_gil, jit_inline, 
 from duckdb_tree.runtime.scratch import ScratchPool
 from duckdb_tree.runtime.sorting import MISSING_RANK, ROW_INDEX_MASK
 from duckdb_tree.training.dataset import BinnedDataset
-from duckdb_tree.training.growth.gain_bounds import Intervals, bound_gains, skip_intervals
 from duckdb_tree.training.growth.grower import NodeBatch
 from duckdb_tree.training.growth.histogram_splitter import HistogramSplitter
-from duckdb_tree.training.objective.target import accumulate_row
+from duckdb_tree.training.growth.list_intervals import Intervals, bound_gains, get_rank, skip_intervals
+from duckdb_tree.training.objective.target import RowStatistics, accumulate_row
 from duckdb_tree.training.splitting.gain import create_search_node, is_better_split
 from duckdb_tree.training.splitting.monotone import constrain_node, get_direction
 from duckdb_tree.training.splitting.numerical import scan_thresholds, set_threshold_bins, start_threshold_scan
@@ -152,6 +152,14 @@ class PresortedSplitter:
         self._map_lists(search_and_merge, 2 * int(batch.nodes["row_count"] @ batch.nodes["is_splittable"]))
 
 
+@jit_inline
+def copy_row_statistics(statistics: RowStatistics, row: int, entries: AttributeList, position: int) -> None:
+    """Give the entry at `position` the label and the quantized values of `row`."""
+    entries.labels[position] = statistics.labels[row]
+    for column in range(entries.quantized_values.shape[1]):
+        entries.quantized_values[position, column] = statistics.quantized_values[row, column]
+
+
 @jit_holding_gil
 def _merge_splits(splits: SplitBatch, candidates: SplitBatch) -> None:
     for node in range(len(splits.best_splits)):
@@ -171,7 +179,8 @@ def search_list(
 
     Without `bounds`, every threshold is evaluated, and the code for them is not compiled.
     """
-    split_scratch, histogram, _ = scratch
+    split_scratch = scratch.split_scratch
+    histogram = scratch.histogram
     splits = search.splits
     keys = entries.keys
     bins = split_scratch.bins[0]
@@ -181,23 +190,26 @@ def search_list(
     for index in range(len(search.nodes)):
         first = search.nodes[index].start
         stop = search.nodes[index].start + search.nodes[index].row_count
-        if not search.nodes[index].is_splittable or keys[first] >> 32 == keys[stop - 1] >> 32:
+        if not search.nodes[index].is_splittable or get_rank(keys[first]) == get_rank(keys[stop - 1]):
             continue
         node = create_search_node(search.node_sums[index], search.layout, search.parameters, buffer)
         node = constrain_node(node, Constraint(direction, search.nodes[index].lower, search.nodes[index].upper), 0)
         best = BestSplit(splits.best_splits[index], splits.left_sums[index], splits.left_categories)
-        has_missing = keys[stop - 1] >> 32 == MISSING_RANK
+        has_missing = get_rank(keys[stop - 1]) == MISSING_RANK
         for statistic in node.active_statistics:
             histogram[statistic, _MISSING_BIN] = 0
-        while keys[stop - 1] >> 32 == MISSING_RANK:
+        while get_rank(keys[stop - 1]) == MISSING_RANK:
             stop -= 1
             _accumulate_entry(entries, stop, histogram, to_int64(_MISSING_BIN))
         start_threshold_scan(histogram, _MISSING_BIN if has_missing else -1, node, split_scratch)
         start = first
         scan_stop = stop
         if bounds is not None:
-            present = keys[first:stop], entries.labels[first:stop], entries.quantized_values[first:stop]
-            interval_count, edge_gain = bound_gains(present, has_missing, node, split_scratch, bounds.intervals)
+            labels = entries.labels[first:stop]
+            quantized_values = entries.quantized_values[first:stop]
+            interval_count, edge_gain = bound_gains(
+                keys[first:stop], labels, quantized_values, has_missing, node, split_scratch, bounds.intervals
+            )
             bounds.min_gains[index] = max(bounds.min_gains[index], edge_gain)
             start_threshold_scan(histogram, _MISSING_BIN if has_missing else -1, node, split_scratch)
             scan_stop = first
@@ -232,10 +244,10 @@ def _accumulate_block(
         for bin_index in range(min(CANDIDATE_BLOCK_SIZE, stop - start)):
             sums[bin_index] = 0
     last_bin = 0
-    previous_rank = entries.keys[start] >> 32
+    previous_rank = get_rank(entries.keys[start])
     for position in range(start, stop):
-        rank = entries.keys[np.uint64(position)] >> 32
-        last_bin = last_bin + (rank != previous_rank)
+        rank = get_rank(entries.keys[np.uint64(position)])
+        last_bin = last_bin + (rank != previous_rank)  # without a branch, since ties are unpredictable
         previous_rank = rank
         if last_bin == CANDIDATE_BLOCK_SIZE:
             return last_bin

@@ -83,10 +83,12 @@ def assign_folds(
 ) -> Array:
     """Return uint8 (row_count,): each row's fold, stratified by class unless `by_group` keeps groups together."""
     assert dataset.target
-    row_count, class_count = dataset.row_count, dataset.target.target_count
+    row_count = dataset.row_count
+    class_count = dataset.target.target_count
     folds = context.allocate_array(row_count, np.uint8)
     if by_group:
-        hashes, sort_keys = context.allocate_array(row_count, np.float64), context.allocate_array(row_count, np.int64)
+        hashes = context.allocate_array(row_count, np.float64)
+        sort_keys = context.allocate_array(row_count, np.int64)
         hashes[:] = 0
         _hash_values(dataset.group_hashes[None], np.empty((row_count, 0), np.int64), seed, 0, hashes)
         sort_rows(hashes, sort_keys)
@@ -94,7 +96,8 @@ def assign_folds(
     else:
         # Identical rows are shuffled too. If they were adjacent, each fold would get an equal share of them, and the
         # training folds would predict the held-out labels.
-        hashes, sort_keys = compute_row_seeds(dataset, seed, context), context.allocate_array(row_count, np.int64)
+        hashes = compute_row_seeds(dataset, seed, context)
+        sort_keys = context.allocate_array(row_count, np.int64)
         hashes &= 2**62 - 1  # the bits of a finite double
         sort_rows(hashes.view(np.float64), sort_keys)
         assign_stratified_folds(sort_keys, dataset.row_statistics.labels, class_count, fold_count, folds)
@@ -103,8 +106,10 @@ def assign_folds(
 
 def _hash_and_sort_rows(dataset: BinnedDataset, seed: int, context: ExecutionContext) -> tuple[Array, Array]:
     """Return each row's hash as a float64, and the result of `sort_rows` on them."""
-    row_count, statistics = dataset.row_count, dataset.row_statistics
-    hashes, sort_keys = context.allocate_array(row_count, np.float64), context.allocate_array(row_count, np.int64)
+    row_count = dataset.row_count
+    statistics = dataset.row_statistics
+    hashes = context.allocate_array(row_count, np.float64)
+    sort_keys = context.allocate_array(row_count, np.int64)
     features = np.array([index for index, binning in enumerate(dataset.binnings) if binning.bin_count], np.int64)
 
     def hash_rows(start: int, stop: int) -> None:
@@ -169,7 +174,8 @@ def _distinguish_duplicates(sort_keys: Array, hashes: Array) -> None:
 @jit_kernel
 def _draw_poisson_counts(row_seeds: Array, tree_index: int, counts: Array) -> None:
     for row in range(len(row_seeds)):
-        uniform, count = combine_hash(row_seeds[row], tree_index) & 0xFFFFFFFF, 0
-        for index in range(len(_POISSON_CDF)):
+        uniform = combine_hash(row_seeds[row], tree_index) & 0xFFFFFFFF
+        count = 0
+        for index in range(len(_POISSON_CDF)):  # a sum of comparisons, since branches would be mispredicted
             count += uniform >= _POISSON_CDF[index]
         counts[row] = count

@@ -57,7 +57,8 @@ class SliqSplitter(PresortedSplitter):
     def find_splits(self, batch: NodeBatch, splits: SplitBatch) -> None:
         is_splittable = batch.nodes["is_splittable"]
         row_counts = batch.nodes["row_count"]
-        self._assign_rows(batch, is_splittable * np.arange(1, len(batch.nodes) + 1), row_counts > 0)
+        node_ids = np.where(is_splittable, np.arange(1, len(batch.nodes) + 1), _INACTIVE)
+        self._assign_rows(batch, node_ids, row_counts > 0)
         active_row_count = int(row_counts @ is_splittable)
         # Dropping the inactive entries keeps a deep branch from costing a pass over every row.
         compact = 4 * active_row_count <= 3 * self._list_length
@@ -84,11 +85,15 @@ class SliqSplitter(PresortedSplitter):
 
 @jit_kernel
 def _write_node_ids(nodes: Array, node_ids: Array, node_mask: Array, partition: Array, class_list: _ClassList) -> None:
-    codes, label_bits, _ = class_list
+    codes = class_list.codes
+    label_mask = (1 << class_list.label_bits) - 1
     for index in range(len(nodes)):
-        high_bits = node_ids[index] << label_bits
-        for row in partition[nodes[index].start : nodes[index].start + nodes[index].row_count * node_mask[index]]:
-            codes[row] = high_bits | to_int64(codes[row]) & ((1 << label_bits) - 1)
+        if not node_mask[index]:
+            continue
+        node = nodes[index]
+        high_bits = node_ids[index] << class_list.label_bits
+        for row in partition[node.start : node.start + node.row_count]:
+            codes[row] = high_bits | (to_int64(codes[row]) & label_mask)
 
 
 @jit_kernel
@@ -114,27 +119,34 @@ def _search_lists(
 def _scatter_entries(keys: Array, compact: bool, class_list: _ClassList, cursors: Array, out: AttributeList) -> None:
     """Copy each entry to its node's cursor. All inactive entries overwrite the extra last entry.
 
-    Each step has its own loop over a tile, so that no lookup waits for the address of an earlier store.
+    Each step has its own loop over a tile, so that no lookup waits for the address of an earlier store. Cursors
+    advance by a comparison's result, since a branch on a node id would be mispredicted.
     """
-    all_codes, label_bits, quantized_values = class_list
+    label_bits = class_list.label_bits
+    label_mask = (1 << label_bits) - 1
+    quantized_values = class_list.quantized_values
     active_count = to_uint64(0)
     codes = view_array(np.int64, allocate_stack(_TILE_BYTES), _TILE_ENTRIES)
     targets = view_array(np.uint64, allocate_stack(_TILE_BYTES), _TILE_ENTRIES)
     for start in range(0, len(keys), _TILE_ENTRIES):
         tile = keys[start : start + _TILE_ENTRIES]
         for index in range(len(tile)):
-            codes[index] = all_codes[to_uint64(tile[index] & ROW_INDEX_MASK)]
+            codes[index] = class_list.codes[to_uint64(tile[index] & ROW_INDEX_MASK)]
         for index in range(len(tile)):
             node_id = to_uint64(codes[index] >> label_bits)
             cursor = cursors[node_id]
-            targets[index], cursors[node_id] = cursor, cursor + to_uint64(node_id != _INACTIVE)
+            targets[index] = cursor
+            cursors[node_id] = cursor + to_uint64(node_id != _INACTIVE)
             prefetch_address(get_address(out.keys) + 8 * to_int64(cursor) + 64)
         for index in range(len(tile)):
-            out.keys[targets[index]], out.labels[targets[index]] = tile[index], codes[index] & ((1 << label_bits) - 1)
+            target = targets[index]
+            out.keys[target] = tile[index]
+            out.labels[target] = codes[index] & label_mask
         for column in range(quantized_values.shape[1]):
             for index in range(len(tile)):
                 row = to_uint64(tile[index] & ROW_INDEX_MASK)
                 out.quantized_values[targets[index], column] = quantized_values[row, column]
-        for index in range(len(tile) if compact else 0):
-            keys[active_count] = tile[index]
-            active_count += to_uint64(codes[index] >> label_bits != _INACTIVE)
+        if compact:
+            for index in range(len(tile)):
+                keys[active_count] = tile[index]
+                active_count += to_uint64(codes[index] >> label_bits != _INACTIVE)

@@ -17,6 +17,7 @@ from duckdb_tree.training.growth.presorted_splitter import (
     Bounds,
     ListSearch,
     PresortedSplitter,
+    copy_row_statistics,
     search_list,
 )
 from duckdb_tree.training.objective.target import RowStatistics
@@ -86,13 +87,11 @@ def _get_list(lists: AttributeList, index: int) -> AttributeList:
 def _gather_rows(lists: AttributeList, statistics: RowStatistics, start: int, stop: int) -> None:
     """Copy the statistics of the rows in [start, stop) to their entries."""
     for list_index in range(len(lists.keys)):
-        keys, labels, values = _get_list(lists, list_index)
-        for position in range(len(keys)):
-            row = keys[position] & ROW_INDEX_MASK
+        entries = _get_list(lists, list_index)
+        for position in range(len(entries.keys)):
+            row = entries.keys[position] & ROW_INDEX_MASK
             if start <= row < stop:
-                labels[position] = statistics.labels[row]
-                for column in range(values.shape[1]):
-                    values[position, column] = statistics.quantized_values[row, column]
+                copy_row_statistics(statistics, row, entries, position)
 
 
 @jit_kernel
@@ -116,50 +115,81 @@ def _partition_entries(
     """Mark the entries whose bit in `probe` is set. The last pass moves the marked ones to the front of their range."""
     sides = view_array(np.uint8, allocate_stack(_TILE_ENTRIES), _TILE_ENTRIES)
     for list_index in range(len(lists.keys)):
-        keys, labels, values = _get_list(lists, list_index)
+        entries = _get_list(lists, list_index)
         for bounds in ranges:
             left = to_uint64(bounds[0])
             right = to_uint64(0)
             for start in range(bounds[0], bounds[2], _TILE_ENTRIES):
                 stop = min(start + _TILE_ENTRIES, bounds[2])
-                tile_keys = keys[start:stop]
-                tile_labels = labels[start:stop]
+                labels = entries.labels[start:stop]
                 goes_left = sides[: stop - start]
-                # The lookups have their own loop, so that none waits for the address of an earlier store.
-                for index in range(len(goes_left)):
-                    bit = to_uint64((tile_keys[index] & ROW_INDEX_MASK) - first_row)
-                    if bit < to_uint64(8 * len(probe)):
-                        goes_left[index] = probe[bit >> to_uint64(3)] >> (bit & to_uint64(7)) & to_uint64(1)
-                    else:
-                        goes_left[index] = tile_labels[index] >> _LEFT_BIT
-                        tile_labels[index] &= (1 << _LEFT_BIT) - 1
-                if not is_last_pass:
+                _look_up_sides(entries.keys[start:stop], labels, probe, first_row, goes_left)
+                if is_last_pass:
+                    left, right = _move_tile(entries, start, goes_left, left, right, scratch)
+                else:
                     for index in range(len(goes_left)):
-                        tile_labels[index] |= goes_left[index] << _LEFT_BIT
-                    continue
-                # Writing to both sides and advancing one is cheaper than an unpredictable branch.
-                for column in range(values.shape[1]):
-                    own_left = left
-                    own_right = right
-                    for index in range(len(goes_left)):
-                        value = values[to_uint64(start + index), column]
-                        step = to_uint64(goes_left[index])
-                        values[own_left, column] = scratch.quantized_values[own_right, column] = value
-                        own_left = own_left + step
-                        own_right = own_right + to_uint64(1) - step
-                for index in range(len(goes_left)):
-                    key = tile_keys[index]
-                    label = tile_labels[index]
-                    step = to_uint64(goes_left[index])
-                    keys[left] = scratch.keys[right] = key
-                    labels[left] = scratch.labels[right] = label
-                    left = left + step
-                    right = right + to_uint64(1) - step
-            right_keys = keys[left:]
-            right_labels = labels[left:]
-            right_values = values[left:]
-            for index in range(right):
-                right_keys[index], right_labels[index] = scratch.keys[index], scratch.labels[index]
-            for column in range(values.shape[1]):
-                for index in range(right):
-                    right_values[index, column] = scratch.quantized_values[index, column]
+                        labels[index] |= goes_left[index] << _LEFT_BIT
+            _copy_entries(scratch, right, entries, left)
+
+
+@jit_inline
+def _look_up_sides(keys: Array, labels: Array, probe: Array, first_row: int, goes_left: Array) -> None:
+    """Fill `goes_left` from `probe` or, for a row beyond it, from the label's mark, which is then cleared.
+
+    The lookups have their own loop, so that none waits for the address of an earlier store.
+    """
+    for index in range(len(goes_left)):
+        bit = to_uint64((keys[index] & ROW_INDEX_MASK) - first_row)
+        if bit < to_uint64(8 * len(probe)):
+            goes_left[index] = probe[bit >> to_uint64(3)] >> (bit & to_uint64(7)) & to_uint64(1)
+        else:
+            goes_left[index] = labels[index] >> _LEFT_BIT
+            labels[index] &= (1 << _LEFT_BIT) - 1
+
+
+@jit_inline
+def _move_tile(
+    entries: AttributeList, start: int, goes_left: Array, left: int, right: int, scratch: AttributeList
+) -> tuple[int, int]:
+    """Move the entries from `start` on to `entries[left:]` or `scratch[right:]`, and return the new cursors.
+
+    Writing to both sides and advancing one is cheaper than an unpredictable branch.
+    """
+    values = entries.quantized_values
+    for column in range(values.shape[1]):
+        column_left = left
+        column_right = right
+        for index in range(len(goes_left)):
+            value = values[to_uint64(start + index), column]
+            step = to_uint64(goes_left[index])
+            values[column_left, column] = value
+            scratch.quantized_values[column_right, column] = value
+            column_left = column_left + step
+            column_right = column_right + to_uint64(1) - step
+    tile_keys = entries.keys[start:]
+    tile_labels = entries.labels[start:]
+    for index in range(len(goes_left)):
+        key = tile_keys[index]
+        label = tile_labels[index]
+        step = to_uint64(goes_left[index])
+        entries.keys[left] = key
+        entries.labels[left] = label
+        scratch.keys[right] = key
+        scratch.labels[right] = label
+        left = left + step
+        right = right + to_uint64(1) - step
+    return left, right
+
+
+@jit_inline
+def _copy_entries(source: AttributeList, count: int, out: AttributeList, start: int) -> None:
+    """Copy the first `count` entries of `source` to `out`, from `start` on."""
+    keys = out.keys[start:]
+    labels = out.labels[start:]
+    values = out.quantized_values[start:]
+    for index in range(count):
+        keys[index] = source.keys[index]
+        labels[index] = source.labels[index]
+    for column in range(values.shape[1]):
+        for index in range(count):
+            values[index, column] = source.quantized_values[index, column]

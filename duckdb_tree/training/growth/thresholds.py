@@ -60,20 +60,27 @@ def _fill_thresholds(
     precisions: Array, offsets: Array, min_values: Array, max_values: Array, gaps: Array, out: Array
 ) -> None:
     """`offsets` has each feature's first index in `min_values` and `max_values`, or -1 if it is presorted."""
+    features = gaps[0]
+    left_bins = gaps[1]
+    right_bins = gaps[2]
     for index in range(len(out)):
-        precision = precisions[gaps[0, index]]
-        offset = offsets[gaps[0, index]]
+        precision = precisions[features[index]]
+        offset = offsets[features[index]]
         if offset < 0:
-            out[index] = choose_threshold(precision, bits_to_float(gaps[1, index]), bits_to_float(gaps[2, index]))
+            out[index] = choose_threshold(precision, bits_to_float(left_bins[index]), bits_to_float(right_bins[index]))
             continue
-        left = offset + gaps[1, index]
-        right = offset + gaps[2, index]
+        left = offset + left_bins[index]
+        right = offset + right_bins[index]
         threshold = choose_threshold(precision, max_values[left], min_values[right])
         while right - left > 1:  # bisection for the first bin that has a value above the threshold
             middle = (left + right) >> 1
-            left, right = (middle, right) if max_values[middle] <= threshold else (left, middle)
+            if max_values[middle] <= threshold:
+                left = middle
+            else:
+                right = middle
         if min_values[right] <= threshold:  # inside that bin, so it moves to the bin's nearer end
-            left += max_values[right] - threshold < threshold - min_values[right]
+            if max_values[right] - threshold < threshold - min_values[right]:
+                left += 1
             threshold = choose_threshold(precision, max_values[left], min_values[left + 1])
         out[index] = threshold
 
@@ -96,7 +103,9 @@ def choose_threshold(precision: Record, low: float, high: float) -> float:
         if step < precision.min_step * 0.99:
             break
         if low + margin <= candidate <= high - margin and low < candidate < high:
-            return candidate + 0.0 if not precision.is_float32 or low < np.float32(candidate) < high else low
+            if precision.is_float32 and not low < np.float32(candidate) < high:
+                return low
+            return candidate + 0.0  # adding zero turns -0.0 into 0.0
     return low
 
 
@@ -104,4 +113,6 @@ def choose_threshold(precision: Record, low: float, high: float) -> float:
 def _round_to_power_of_ten(value: float, exponent: int) -> tuple[float, float]:
     """Return the power and its nearest multiple. Dividing by an exact power rounds as parsing the decimal would."""
     power = _POWERS_OF_TEN[min(abs(exponent), len(_POWERS_OF_TEN) - 1)]
-    return (power, np.rint(value / power) * power) if exponent >= 0 else (1 / power, np.rint(value * power) / power)
+    if exponent >= 0:
+        return power, np.rint(value / power) * power
+    return 1 / power, np.rint(value * power) / power

@@ -30,17 +30,19 @@ class TreeBuilder:
         self._batches: list[tuple[Array, Array, Array]] = []
         self._pending_sums: list[tuple[Array, Array]] = []
         self._value_arrays: list[dict[str, Any]] = []
-        self.node_count = self._category_count = self._pending_size = 0
+        self.node_count = 0
+        self._category_count = 0
+        self._pending_size = 0
 
     def add_nodes(self, parent: Array, node_sums: Array, node_statistics: Array, splits: SplitBatch) -> None:
         """The nodes get the indices from `node_count` on. `parent` holds such indices as int64, and -1 at a root."""
         if self._pending_size > _MAX_PENDING_SIZE:
             self._compact_sums()
-        best_splits, _, left_categories = splits.compact_categories(self._category_count)
+        splits = splits.compact_categories(self._category_count)
         self.node_count += len(parent)
-        self._category_count += len(left_categories)
+        self._category_count += len(splits.left_categories)
         self._pending_size += node_sums.size
-        self._batches.append((parent, best_splits, left_categories))
+        self._batches.append((parent, splits.best_splits, splits.left_categories))
         self._pending_sums.append((node_sums, node_statistics))
 
     def build_trees(self) -> list[Tree]:
@@ -64,7 +66,8 @@ def arrange_nodes(
 
     Return each position's index among the given nodes, and the `Tree` fields from `parent` to `categories`.
     """
-    order, left_child = np.full((2, len(splits)), -1)
+    order = np.full(len(splits), -1)
+    left_child = np.full(len(splits), -1)
     parent = np.full(len(splits), -1, np.int32)
     depth = np.zeros(len(splits), np.int32)
     _order_breadth_first(np.ascontiguousarray(added_parent), left_child, order, parent, depth)
@@ -106,7 +109,9 @@ def compute_value_arrays(
     if target.classes:
         impurity = compute_impurities(class_sums / weights[:, None], is_entropy)
     else:
-        value, impurity = moments or compute_moments(target, node_sums, node_statistics)
+        moments = moments or compute_moments(target, node_sums, node_statistics)
+        value = moments.mean
+        impurity = moments.variance
     class_counts = node_statistics if target.classes and target.is_weighted else class_sums
     return {
         "row_count": node_sums[:, -1].copy(),
@@ -148,7 +153,10 @@ def _order_breadth_first(added_parent: Array, left_child: Array, order: Array, p
         tail = head + 1
         while head < tail:
             child = left_child[order[head]]
-            for side in range(2 if child >= 0 else 0):
-                order[tail], parent[tail], depth[tail] = child + side, head, depth[head] + 1
-                tail += 1
+            if child >= 0:
+                for side in range(2):
+                    order[tail] = child + side
+                    parent[tail] = head
+                    depth[tail] = depth[head] + 1
+                    tail += 1
             head += 1

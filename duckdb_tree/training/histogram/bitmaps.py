@@ -135,7 +135,9 @@ def _fill_node_bitmap(partition: Array, row_range: Array, block: int, bitmap: Ar
         word = (row >> 6) - block * _BLOCK_WORDS
         if word >= _BLOCK_WORDS:
             break
-        bits = (bits if word == previous_word else np.uint64(0)) | np.uint64(1) << np.uint64(row & 63)
+        # The word stays in a register, so that no row waits for the store of the one before it.
+        bits = bits if word == previous_word else np.uint64(0)
+        bits |= np.uint64(1) << np.uint64(row & 63)
         bitmap[np.uint64(word)] = bits
         previous_word = word
         row_count += 1

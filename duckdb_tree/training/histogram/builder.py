@@ -12,12 +12,8 @@ from duckdb_tree.runtime.scratch import ScratchPool
 from duckdb_tree.training.dataset import BinnedDataset
 from duckdb_tree.training.histogram.bitmaps import BitmapIndex, count_bitmap_columns
 from duckdb_tree.training.histogram.bundles import Bundles
-from duckdb_tree.training.histogram.row_major import (
-    HISTOGRAM_TASK_DTYPE,
-    RowMajorBins,
-    allocate_stripes,
-    run_histogram_tasks,
-)
+from duckdb_tree.training.histogram.row_major import RowMajorBins
+from duckdb_tree.training.histogram.stripes import HISTOGRAM_TASK_DTYPE, allocate_stripes, run_histogram_tasks
 from duckdb_tree.training.splitting.types import StatisticsLayout, count_global_bins
 
 # A task's cost is its row count times its column count.
@@ -42,7 +38,9 @@ class HistogramBuilder:
         statistics = dataset.row_statistics
         stored_count = StatisticsLayout.from_target(dataset.target).stored_count
         self.histogram_shape = (stored_count, count_global_bins(feature_layout))
-        self.bundles = bundles = Bundles.from_layout(feature_layout, may_bundle * dataset.row_count // stored_count)
+        rows_per_statistic = dataset.row_count // stored_count
+        bundles = Bundles.from_layout(feature_layout, rows_per_statistic if may_bundle else 0)
+        self.bundles = bundles
         self.row_major = RowMajorBins.from_bundles(binned, statistics, bundles, context)
         self._stripe_pool = ScratchPool(partial(allocate_stripes, self.row_major, stored_count))
         self._free_buffers: list[Array] = []
@@ -69,7 +67,7 @@ class HistogramBuilder:
         uses_bitmaps = np.zeros(len(row_counts), np.bool_)
         if self._bitmaps:
             uses_bitmaps = self._bitmaps.is_cheaper(row_counts, self._bitmap_column_count)
-        first_columns = uses_bitmaps * self._bitmap_column_count
+        first_columns = np.where(uses_bitmaps, self._bitmap_column_count, 0)
         costs = row_counts * (len(self.row_major.bin_offsets) - first_columns)
 
         # Threads share a large node by summing ranges of its rows into partial histograms, which are then added.
@@ -112,10 +110,14 @@ def _fill_tasks(
     """A node's first task fills the histogram at `indices[node]`, and its others those from `partial_index` on."""
     task_index = 0
     for node in range(len(task_counts)):
-        for part in range(task_counts[node]):
+        for range_index in range(task_counts[node]):
             task = out[task_index]
-            task.start = starts[node] + sums[node, -1] * part // task_counts[node]
-            task.stop = starts[node] + sums[node, -1] * (part + 1) // task_counts[node]
-            task.histogram_index, task.first_column = partial_index if part else indices[node], first_columns[node]
-            task_index = task_index + 1
-            partial_index = partial_index + (part > 0)
+            task.start = starts[node] + sums[node, -1] * range_index // task_counts[node]
+            task.stop = starts[node] + sums[node, -1] * (range_index + 1) // task_counts[node]
+            task.first_column = first_columns[node]
+            if range_index == 0:
+                task.histogram_index = indices[node]
+            else:
+                task.histogram_index = partial_index
+                partial_index += 1
+            task_index += 1

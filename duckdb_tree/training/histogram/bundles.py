@@ -88,5 +88,6 @@ def reduce_joint_histogram(joint: Array, stride: int, bin_count: int, out: Array
         for code in range(stride):
             total += block[code]
         out[bin_index] += total
-        for code in range(stride if bin_index else 0):
-            joint[code] += block[code]
+        if bin_index > 0:
+            for code in range(stride):
+                joint[code] += block[code]

@@ -11,9 +11,11 @@ import numpy as np
 from duckdb_tree.runtime.intrinsics import bits_to_float, float_to_bits
 from duckdb_tree.runtime.jit import Array, Record, jit_inline, jit_internal, to_uint64
 from duckdb_tree.training.histogram.row_major import RowMajorBins, load_bin
-from duckdb_tree.training.splitting.bounds import GAIN_TOLERANCE, count_value_bins, is_gini_threshold_search
+from duckdb_tree.training.splitting.bin_blocks import is_gini_threshold_search
+from duckdb_tree.training.splitting.bounds import GAIN_TOLERANCE
 from duckdb_tree.training.splitting.gain import NO_GAIN
-from duckdb_tree.training.splitting.types import SearchNode, StatisticsLayout
+from duckdb_tree.training.splitting.numerical import MISSING_LEFT, count_missing_sides
+from duckdb_tree.training.splitting.types import SearchNode, StatisticsLayout, count_value_bins
 
 _MAX_ROWS = 2**15  # so that a gain's numerator, up to twice the fourth power, fits in an int64
 _MIN_CLASS_COUNT = 12
@@ -29,9 +31,13 @@ class SortedRowsScratch(NamedTuple):
     @classmethod
     def allocate_buffers(cls, layout: StatisticsLayout, max_bin_count: int) -> SortedRowsScratch:
         row_count = _MAX_ROWS if layout.stored_count == layout.target_count >= _MIN_CLASS_COUNT else 0
-        row_buffers = np.empty(row_count + 1, np.int64), np.empty(row_count, np.uint16)
-        bin_buffers = np.empty(max_bin_count + 1, np.int64), np.empty(max_bin_count)
-        return cls(*row_buffers, *bin_buffers, np.empty(layout.target_count, np.int64))
+        return cls(
+            keys=np.empty(row_count + 1, np.int64),
+            labels=np.empty(row_count, np.uint16),
+            stops=np.empty(max_bin_count + 1, np.int64),
+            gains=np.empty(max_bin_count),
+            steps=np.empty(layout.target_count, np.int64),
+        )
 
 
 @jit_inline
@@ -41,7 +47,7 @@ def has_many_classes(layout: Record, node: SearchNode, scratch: SortedRowsScratc
     class_count = len(node.active_statistics)
     is_faster = class_count * min(row_count, layout.bin_count) > 2 * (row_count + layout.bin_count)
     fits_in_scratch = row_count <= len(scratch.labels)
-    return is_gini_threshold_search(layout, node) & fits_in_scratch & (class_count >= _MIN_CLASS_COUNT) & is_faster
+    return class_count >= _MIN_CLASS_COUNT and fits_in_scratch and is_faster and is_gini_threshold_search(layout, node)
 
 
 @jit_internal
@@ -74,15 +80,18 @@ def accumulate_best_bins(
         if gains[bin_index] >= threshold:  # an empty bin has the gain of the one before it
             first_bin = min(first_bin, bin_index)
             last_bin = bin_index + 1
-    count = start = 0
+    count = 0
+    start = 0
     for bin_index in range(first_bin, layout.bin_count):
         if last_bin < bin_index < value_bin_count:
             continue
-        stop = stops[value_bin_count - 1 if bin_index == last_bin < value_bin_count else bin_index]
+        takes_later_bins = bin_index == last_bin and last_bin < value_bin_count
+        stop = stops[value_bin_count - 1 if takes_later_bins else bin_index]
         for label in scratch.labels[start:stop]:
             histogram[label, to_uint64(bin_index)] += 1
-        out[count] = bin_index
-        count = count + (stop > start)
+        if stop > start:
+            out[count] = bin_index
+            count += 1
         start = stop
     return count
 
@@ -106,7 +115,9 @@ def _sort_labels(
         stops[to_uint64(keys[index] >> 16)] += 1
     total = 0
     for bin_index in range(bin_count):
-        stops[bin_index], total = total, total + stops[bin_index]
+        bin_row_count = stops[bin_index]
+        stops[bin_index] = total
+        total += bin_row_count
     for index in range(len(rows)):
         key = keys[index]
         position = stops[to_uint64(key >> 16)]
@@ -120,32 +131,39 @@ def _estimate_gains(bin_count: int, node: SearchNode, scratch: SortedRowsScratch
 
     If one side has w of W rows, and s of a class's t, the gain's numerator is W² Σs² − 2Ww Σst + w² Σt².
     """
-    sums, labels, stops, gains, steps = scratch
+    packed_sums = scratch.keys  # Σst in the high 32 bits and Σs² in the low, so that one addition updates both
+    stops = scratch.stops
+    gains = scratch.gains
+    steps = scratch.steps
     row_count = node.sums[node.layout.row_count_index]
     present_count = stops[bin_count - 1]
     min_rows = node.parameters.min_leaf_rows
     max_bits = float_to_bits(NO_GAIN)
     for bin_index in range(bin_count):
         gains[bin_index] = NO_GAIN
-    # With the missing values on the left, the sums are those of the right side, so the rows are scanned backward.
-    for is_backward in range(1 + (present_count < row_count)):
-        total_squares = total = sums[0] = 0
+    for side in range(count_missing_sides(present_count < row_count)):
+        # With the missing values on the left, the sums are those of the right side, so the rows are scanned backward.
+        is_backward = side == MISSING_LEFT
+        total_squares = 0
+        total = 0
+        packed_sums[0] = 0
         for statistic in node.active_statistics:
-            steps[to_uint64(statistic)] = node.sums[to_uint64(statistic)] << 32 | 1  # Σst above Σs²
+            steps[to_uint64(statistic)] = node.sums[to_uint64(statistic)] << 32 | 1
             total_squares += node.sums[to_uint64(statistic)] * node.sums[to_uint64(statistic)]
         for index in range(present_count):
-            label = labels[to_uint64(present_count - 1 - index if is_backward else index)]
+            label = scratch.labels[to_uint64(present_count - 1 - index if is_backward else index)]
             total += steps[label]
-            steps[label] += 2
-            sums[index + 1] = total
+            steps[label] += 2  # consecutive squares differ by consecutive odd numbers
+            packed_sums[index + 1] = total
         for bin_index in range(bin_count):
             count = present_count - stops[bin_index] if is_backward else stops[bin_index]
-            squares = sums[to_uint64(count)] & 0xFFFFFFFF
-            products = sums[to_uint64(count)] >> 32
+            squares = packed_sums[to_uint64(count)] & 0xFFFFFFFF
+            products = packed_sums[to_uint64(count)] >> 32
             numerator = row_count * (row_count * squares - 2 * count * products) + count * count * total_squares
             gain = numerator / (count * (row_count - count) * row_count)
             is_allowed = (count >= min_rows) & (row_count - count >= min_rows) & (stops[bin_index] > 0)
             # Non-negative doubles, and NO_GAIN, sort as their bits do.
             bits = max(float_to_bits(gains[bin_index]), float_to_bits(gain if is_allowed else NO_GAIN))
-            gains[bin_index], max_bits = bits_to_float(bits), max(max_bits, bits)
+            gains[bin_index] = bits_to_float(bits)
+            max_bits = max(max_bits, bits)
     return bits_to_float(max_bits)

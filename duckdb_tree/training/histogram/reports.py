@@ -71,7 +71,11 @@ def _format_bins(binning: FeatureBinning) -> list[str | None]:
     for bounds in zip(binning.min_values.tolist(), binning.max_values.tolist(), strict=True):
         min_text, max_text = (format_value(binning.column, bound) for bound in bounds)
         texts.append(min_text if bounds[0] == bounds[1] else f"[{min_text}, {max_text}]")
-    return texts + ["(rare)"] * binning.has_infrequent + [None] * binning.has_missing
+    if binning.has_infrequent:
+        texts.append("(rare)")
+    if binning.has_missing:
+        texts.append(None)
+    return texts
 
 
 def _encode_bit_string(bits: Array) -> bytes:

@@ -22,14 +22,20 @@ def normalize_impurity(tree: Tree) -> Array:
 
 def find_max_leaves_subtree(tree: Tree, max_leaves: int) -> Array:
     """Find the largest cost-complexity subtree within `max_leaves`, and add the best splits up to that limit."""
-    first_child, impurity = tree.first_child, normalize_impurity(tree)
+    first_child = tree.first_child
+    impurity = normalize_impurity(tree)
     if np.count_nonzero(first_child) < max_leaves:
         return first_child > 0
-    lower, upper = -80.0, 0.0  # base-2 logarithms of the complexity
+    # Base-2 logarithms of the complexity.
+    lower = -80.0
+    upper = 0.0
     for _ in range(_BISECTION_COUNT):
         middle = (lower + upper) / 2
         is_within_limit = np.count_nonzero(find_min_cost_subtree(first_child, impurity, 2**middle)) < max_leaves
-        lower, upper = (lower, middle) if is_within_limit else (middle, upper)
+        if is_within_limit:
+            upper = middle
+        else:
+            lower = middle
     is_internal = find_min_cost_subtree(first_child, impurity, 2**upper)
     candidates: list[tuple[float, int]] = []  # a heap of (change in impurity, node)
 

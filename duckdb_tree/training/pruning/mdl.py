@@ -17,7 +17,8 @@ from duckdb_tree.training.pruning.subtree import find_min_cost_subtree
 
 def find_mdl_subtree(tree: Tree, sample: EffectiveSample, bin_counts: Array, regression_penalty: float = 1.0) -> Array:
     """Keep a subtree if it and its rows' targets take fewer bits to encode than a leaf and the same targets."""
-    class_count, split_bits = tree.class_count, _compute_split_bits(tree, bin_counts)
+    class_count = tree.class_count
+    split_bits = _compute_split_bits(tree, bin_counts)
     if not class_count:
         return _find_regression_subtree(tree, sample, regression_penalty * split_bits)
     constant_bits = (class_count / 2 * math.log(math.pi) - math.lgamma(class_count / 2)) / math.log(2)
@@ -43,7 +44,8 @@ def _find_regression_subtree(tree: Tree, sample: EffectiveSample, split_bits: Ar
     """Under Gaussian noise with the node's own variance, one bit equals 2 ln 2 variances of squared error."""
     root_variance = sample.variance[tree.roots][tree.tree_index]
     unit = np.where(root_variance, root_variance, 1)
-    variance, noise_variance = sample.variance / unit, sample.noise_variance / unit
+    variance = sample.variance / unit
+    noise_variance = sample.noise_variance / unit
     noise_variance = noise_variance * tree.row_count / np.maximum(tree.row_count - 1, 1) / sample.rows_per_weight
     split_cost = 2 * math.log(2) * noise_variance * split_bits
     return find_min_cost_subtree(tree.first_child, sample.weight * variance, split_cost)
@@ -60,4 +62,5 @@ def _compute_split_bits(tree: Tree, bin_counts: Array) -> Array:
     category_counts = value_counts[categorical]
     fraction = np.clip(subset_sizes / category_counts, 1e-9, 0.5)
     bits[categorical] = -category_counts * (fraction * np.log2(fraction) + (1 - fraction) * np.log2(1 - fraction)) - 1
-    return (tree.split_kind != LEAF) * (bits + math.log2(max(bin_counts.shape[1], 1)))
+    feature_bits = math.log2(max(bin_counts.shape[1], 1))
+    return np.where(tree.split_kind == LEAF, 0.0, bits + feature_bits)

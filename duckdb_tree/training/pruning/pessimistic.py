@@ -40,6 +40,7 @@ def find_pessimistic_subtree(tree: Tree, sample: EffectiveSample, bin_counts: Ar
 
 def _compute_error_bound(error_counts: Array, row_counts: Array) -> Array:
     """Return the upper score bound (Wilson, 1927) with a continuity correction, or the exact bound for 0 errors."""
-    rate, z_term = np.minimum((error_counts + 0.5) / row_counts, 1), _Z_SCORE**2 / row_counts
+    rate = np.minimum((error_counts + 0.5) / row_counts, 1)
+    z_term = _Z_SCORE**2 / row_counts
     wilson_bound = (rate + z_term / 2 + np.sqrt(z_term * (rate * (1 - rate) + z_term / 4))) / (1 + z_term)
     return row_counts * np.where(error_counts < 1e-9, 1 - _SIGNIFICANCE_LEVEL ** (1 / row_counts), wilson_bound)

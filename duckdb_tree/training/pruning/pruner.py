@@ -81,7 +81,8 @@ def select_complexity(folds: Iterable[tuple[Tree, Array, Array]], dataset: Binne
     limits = InfluenceLimits.from_extremes([Extremes.from_rows(statistics)], dataset.target, dataset.row_count)
     errors = np.zeros(len(_COMPLEXITY_GRID))
     for tree, rows, leaves in folds:
-        node_errors, impurity = np.zeros(tree.node_count), normalize_impurity(tree)
+        node_errors = np.zeros(tree.node_count)
+        impurity = normalize_impurity(tree)
         squared_norms = (tree.outputs**2).sum(axis=1)
         _accumulate_node_errors(tree.parent, tree.outputs, squared_norms, statistics, limits, rows, leaves, node_errors)
         for index, complexity in enumerate(_COMPLEXITY_GRID):
@@ -103,12 +104,13 @@ def _accumulate_node_errors(
     out: Array,
 ) -> None:
     """Add to `out` the weighted squared error that each node would have on `rows` as a leaf."""
-    labels, quantized_values, targets = statistics
+    targets = statistics.target_values
     for index in range(len(rows)):
-        row, node = rows[index], np.int64(leaves[index])
-        weight = min(get_row_weight(quantized_values, row), limits.weight)
+        row = rows[index]
+        node = np.int64(leaves[index])
+        weight = min(get_row_weight(statistics.quantized_values, row), limits.weight)
         while node >= 0:
-            value = values[node, labels[row]]
+            value = values[node, statistics.labels[row]]
             if len(targets):
                 out[node] += weight * min(abs(targets[row] - value), limits.residual) ** 2
             else:

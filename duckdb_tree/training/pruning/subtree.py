@@ -17,7 +17,8 @@ def find_min_cost_subtree(first_child: Array, leaf_cost: Array, split_cost: Arra
 
 def find_subtree_leaves(first_child: Array, is_internal: Array) -> Array:
     """Return a bool (node_count,) mask of the subtree's leaves."""
-    is_retained, pruned_children = np.ones(len(first_child), np.bool_), first_child[~is_internal & (first_child > 0)]
+    is_retained = np.ones(len(first_child), np.bool_)
+    pruned_children = first_child[~is_internal & (first_child > 0)]
     is_retained[pruned_children] = is_retained[pruned_children + 1] = False
     return is_retained & ~is_internal
 

@@ -33,11 +33,13 @@ def search_subsets(
     source: FeatureHistogram, layout: Record, bin_offset: int, node: SearchNode, scratch: SplitScratch, best: BestSplit
 ) -> None:
     """The categorical case of `search_feature`. Permutes `source.bins`."""
-    feature, histogram, bins = source
-    split, left_sums, left_categories = best
+    histogram = source.histogram
+    bins = source.bins
+    split = best.split
     missing_bin = bin_offset + layout.missing_bin if layout.missing_bin >= 0 else -1
     has_missing = bins[-1] == missing_bin
-    has_infrequent = layout.infrequent_bin >= 0 and bins[-1 - has_missing] == bin_offset + layout.infrequent_bin
+    last_value_bin = bins[-2] if has_missing else bins[-1]
+    has_infrequent = layout.infrequent_bin >= 0 and last_value_bin == bin_offset + layout.infrequent_bin
     missing_gain = NO_GAIN
     if has_infrequent and has_missing:
         bins[-2], bins[-1] = bins[-1], bins[-2]
@@ -64,13 +66,28 @@ def search_subsets(
         for position in range(len(bins)):  # swap, because the caller zeroes its histogram through `bins`
             if bins[position] == missing_bin:
                 bins[0], bins[position] = missing_bin, bins[0]
-    if gain == NO_GAIN or not is_better_split(split, penalized_gain, feature):
+    if gain == NO_GAIN or not is_better_split(split, penalized_gain, source.feature):
         return
-
     split.gain = gain
     split.penalized_gain = penalized_gain
-    split.feature = feature
+    split.feature = source.feature
     split.saw_missing = has_missing
+    _write_subsets(histogram, left_bins, right_bins, missing_bin, bin_offset, node, best)
+
+
+@jit_inline
+def _write_subsets(
+    histogram: Array,
+    left_bins: Array,
+    right_bins: Array,
+    missing_bin: int,
+    bin_offset: int,
+    node: SearchNode,
+    best: BestSplit,
+) -> None:
+    """Complete `best`. The subsets are swapped if the left one is the heavier, or has only the missing values."""
+    split = best.split
+    left_sums = best.left_sums
     split.kind = CATEGORICAL
     split.left_bin = -1
     split.category_count = 0
@@ -88,7 +105,7 @@ def search_subsets(
         if bin_index == missing_bin:
             split.missing_goes_left = True
         else:
-            left_categories[split.category_offset + split.category_count] = bin_index - bin_offset
+            best.left_categories[split.category_offset + split.category_count] = bin_index - bin_offset
             split.category_count += 1
 
 
@@ -134,8 +151,9 @@ def _search_sorted_subsets(
     That is optimal for two classes and for regression (Breiman et al., 1984). With more classes, the direction starts
     at the class that varies most and then follows the difference between the best two subsets so far, as in 2-means.
     """
-    free_bins = bins[: len(bins) - has_infrequent]
-    sorted_bins = scratch.bins[1][: len(bins) - has_infrequent]
+    free_bins = bins[:-1] if has_infrequent else bins  # the infrequent bin is last, and stays right
+    sorted_bins = scratch.bins[1][: len(free_bins)]
+    order_count = 2 if has_infrequent else 1  # it can be beyond either end, so the reverse order is scanned too
     targets = node.active_statistics[: count_targets(node)]
     weight_index = node.layout.weight_index
     direction = scratch.running_sums[1]  # the bits of doubles, from `_initialize_direction`
@@ -144,7 +162,7 @@ def _search_sorted_subsets(
     for _ in range(_MAX_ITERATIONS):
         _sort_by_projection(histogram, free_bins, direction, node, sorted_bins, scratch.bins[2])
         previous_gain = best_gain
-        for _ in range(1 + has_infrequent):  # the infrequent bin can be beyond either end
+        for _ in range(order_count):
             gain, position = _scan_prefixes(histogram, sorted_bins, node, scratch, has_infrequent)
             if gain > best_gain:
                 best_gain = gain
@@ -185,15 +203,18 @@ def _initialize_direction(histogram: Array, bins: Array, node: SearchNode, out: 
     is_bounded = has_exact_weights(node) and not node.parameters.is_entropy
     for statistic in targets:
         out[statistic] = 0
-    for bin_index in bins if is_bounded or len(targets) > 2 else bins[:0]:
-        weight = _get_bin_weight(histogram, bin_index, node)
-        for statistic in targets:
-            residual = histogram[statistic, bin_index] - weight * (node.sums[statistic] / node_weight)
-            out[statistic] = float_to_bits(bits_to_float(out[statistic]) + residual * residual / weight)
+    is_multiclass = len(targets) > 2
+    if is_bounded or is_multiclass:
+        for bin_index in bins:
+            weight = _get_bin_weight(histogram, bin_index, node)
+            for statistic in targets:
+                residual = histogram[statistic, bin_index] - weight * (node.sums[statistic] / node_weight)
+                out[statistic] = float_to_bits(bits_to_float(out[statistic]) + residual * residual / weight)
     best_class = targets[0]
     max_gain = 0.0
     for statistic in targets:
-        best_class = statistic if out[statistic] > out[best_class] and len(targets) > 2 else best_class
+        if is_multiclass and out[statistic] > out[best_class]:  # non-negative doubles sort as their bits do
+            best_class = statistic
         variance_sum = bits_to_float(out[statistic])
         total = float(node.sums[statistic])
         max_gain += variance_sum + GAIN_TOLERANCE * (variance_sum + total * total / node_weight)
@@ -229,7 +250,7 @@ def _sort_by_projection(
 @jit_inline
 def _sort_by_high_bits(keys: Array, out: Array) -> None:
     """Sort stably by the bits from 32 up, overwriting `keys`. numba's own sorts allocate, and are slower."""
-    if len(keys) <= _MAX_RANK_SORT_LENGTH:
+    if len(keys) <= _MAX_RANK_SORT_LENGTH:  # a key's rank is the count of smaller keys, which is vectorized
         for index in range(len(keys)):
             rank = 0
             key = keys[index] >> 32 << 32 | index
@@ -245,7 +266,9 @@ def _sort_by_high_bits(keys: Array, out: Array) -> None:
             offsets[key >> shift & 255] += 1
         total = 0
         for digit in range(256):
-            offsets[digit], total = total, total + offsets[digit]
+            digit_count = offsets[digit]
+            offsets[digit] = total
+            total += digit_count
         for key in keys:
             out[offsets[key >> shift & 255]] = key
             offsets[key >> shift & 255] += 1

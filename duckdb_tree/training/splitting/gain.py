@@ -19,7 +19,7 @@ NO_GAIN = -1.0  # the gain of a split that violates a constraint
 def create_search_node(sums: Array, layout: StatisticsLayout, parameters: SplitParameters, buffer: Array) -> SearchNode:
     """The result's `active_statistics` is a prefix of the int64 `buffer`."""
     count = 0
-    for statistic in range(layout.stored_count):
+    for statistic in range(layout.stored_count):  # a branchless filter, since the absent classes are unpredictable
         buffer[count] = statistic
         count += sums[statistic] != 0 or layout.is_regression
     return SearchNode(sums, buffer[:count], layout, parameters)
@@ -74,8 +74,8 @@ def find_best_candidate(left_sums: Array, count: int, node: SearchNode, require_
         for index in range(count):
             gains[index] /= weights[index] * (total_weight - weights[index]) * total_weight
 
-    direction, lower, upper = node.parameters.constraint
-    if direction != 0 or lower > -np.inf or upper < np.inf:
+    constraint = node.parameters.constraint
+    if constraint.direction != 0 or constraint.lower > -np.inf or constraint.upper < np.inf:
         _apply_constraint(left_sums, count, node)
 
     min_rows = float(min_leaf_rows)
@@ -97,7 +97,7 @@ def find_best_candidate(left_sums: Array, count: int, node: SearchNode, require_
 def _apply_constraint(left_sums: Array, count: int, node: SearchNode) -> None:
     """Give each violating candidate NO_GAIN. For two classes, a mean is the frequency of the second."""
     layout = node.layout
-    direction, lower, upper = node.parameters.constraint
+    node_constraint = node.parameters.constraint
     sums = left_sums[layout.target_count - 1]
     total = float(node.sums[layout.target_count - 1])
     weights = left_sums[layout.weight_index]
@@ -106,7 +106,9 @@ def _apply_constraint(left_sums: Array, count: int, node: SearchNode) -> None:
     gains = left_sums[-1]
     present_row_count = float(node.sums[layout.row_count_index] - node.parameters.missing_row_count)
     for index in range(count):
-        constraint = Constraint(direction * (row_counts[index] != present_row_count), lower, upper)
+        isolates_missing = row_counts[index] == present_row_count
+        direction = 0 if isolates_missing else node_constraint.direction
+        constraint = Constraint(direction, node_constraint.lower, node_constraint.upper)
         left_mean = sums[index] / weights[index]
         right_mean = (total - sums[index]) / (total_weight - weights[index])
         is_allowed = is_split_allowed(constraint, left_mean, right_mean, node.parameters.margin)

@@ -77,26 +77,30 @@ def compute_margin(target: Target) -> float:
 @jit_inline
 def is_split_allowed(constraint: Constraint, left_value: float, right_value: float, margin: float = 0.0) -> bool:
     """With a `margin`, each value must be at least that far from its own bounds, those of `split_bounds` included."""
-    direction, lower, upper = constraint
-    is_ordered = (direction == 0) | (direction * (right_value - left_value) >= 2 * margin)
-    is_above_lower = min(left_value, right_value) >= lower + margin
-    return is_ordered & is_above_lower & (max(left_value, right_value) <= upper - margin)
+    # Bitwise operators have no branches, so a loop over candidates is vectorized.
+    is_ordered = (constraint.direction == 0) | (constraint.direction * (right_value - left_value) >= 2 * margin)
+    is_above_lower = min(left_value, right_value) >= constraint.lower + margin
+    is_below_upper = max(left_value, right_value) <= constraint.upper - margin
+    return is_ordered & is_above_lower & is_below_upper
 
 
 @jit_inline
 def split_bounds(constraint: Constraint, left_value: float, right_value: float, side: int) -> tuple[float, float]:
     """Return the lower and upper bound of the left (0) or right (1) child."""
-    direction, lower, upper = constraint
-    if direction == 0:
-        return lower, upper
+    if constraint.direction == 0:
+        return constraint.lower, constraint.upper
     midpoint = (left_value + right_value) / 2
-    return (midpoint, upper) if (direction > 0) == (side == 1) else (lower, midpoint)
+    is_higher_child = (constraint.direction > 0) == (side == 1)
+    if is_higher_child:
+        return midpoint, constraint.upper
+    return constraint.lower, midpoint
 
 
 @jit_inline
 def constrain_node(node: SearchNode, constraint: Constraint, missing_row_count: int) -> SearchNode:
-    is_entropy, min_leaf_rows, margin, _, _ = node.parameters
-    parameters = SplitParameters(is_entropy, min_leaf_rows, margin, constraint, to_int64(missing_row_count))
+    """As `_replace` on the node's parameters, which numba lacks."""
+    old = node.parameters
+    parameters = SplitParameters(old.is_entropy, old.min_leaf_rows, old.margin, constraint, to_int64(missing_row_count))
     return SearchNode(node.sums, node.active_statistics, node.layout, parameters)
 
 

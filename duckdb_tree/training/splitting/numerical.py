@@ -17,6 +17,12 @@ MISSING_RIGHT = 0
 MISSING_LEFT = 1
 
 
+@jit_inline
+def count_missing_sides(has_missing: bool) -> int:
+    """Return how many of MISSING_RIGHT and MISSING_LEFT a scan must try. Without missing values they are the same."""
+    return 2 if has_missing else 1
+
+
 @jit_internal
 def find_best_prefix(
     histogram: Array, bins: Array, prefix_sums: Array, candidate_sums: Array, node: SearchNode, require_lighter: bool
@@ -60,8 +66,11 @@ def scan_thresholds(
 
     If one replaces `best`, return its position, for which the caller must call `set_threshold_bins`; otherwise -1.
     """
-    feature, histogram, bins = source
-    split, left_sums, _ = best
+    feature = source.feature
+    histogram = source.histogram
+    bins = source.bins
+    split = best.split
+    left_sums = best.left_sums
     running_sums = scratch.running_sums
     best_gain = NO_GAIN
     best_position = -1
@@ -69,8 +78,8 @@ def scan_thresholds(
     missing_row_count = 0
     if has_missing and node.parameters.constraint.direction != 0:
         missing_row_count = _count_missing_rows(node, running_sums)
-    for side in range(1 + has_missing):
-        node = constrain_node(node, node.parameters.constraint, missing_row_count * (side == MISSING_RIGHT))
+    for side in range(count_missing_sides(has_missing)):
+        node = constrain_node(node, node.parameters.constraint, missing_row_count if side == MISSING_RIGHT else 0)
         gain, position = find_best_prefix(histogram, bins, running_sums[side], scratch.candidate_sums, node, FALSE)
         if gain > best_gain or (gain == best_gain and position < best_position):
             best_gain = gain
@@ -79,7 +88,8 @@ def scan_thresholds(
     if best_position < 0 or not is_better_split(split, best_gain, feature):
         return -1
     subtract_bins(running_sums[best_side], histogram, bins[best_position + 1 :], node, left_sums)
-    split.gain = split.penalized_gain = best_gain
+    split.gain = best_gain
+    split.penalized_gain = best_gain
     split.feature = feature
     split.category_count = 0
     split.saw_missing = has_missing

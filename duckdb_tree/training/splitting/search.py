@@ -17,11 +17,13 @@ def search_feature(
     if layout.category_count:
         search_subsets(source, layout, bin_offset, node, scratch, best)
         return
-    feature, histogram, bins = source
+    histogram = source.histogram
+    bins = source.bins
     has_missing = bins[-1] - bin_offset == layout.missing_bin
     start_threshold_scan(histogram, bins[-1] if has_missing else -1, node, scratch)
-    bins = bins[: len(bins) - has_missing]
-    position = scan_thresholds(FeatureHistogram(feature, histogram, bins), has_missing, node, scratch, best)
+    if has_missing:
+        bins = bins[:-1]
+    position = scan_thresholds(FeatureHistogram(source.feature, histogram, bins), has_missing, node, scratch, best)
     if position >= 0:
         right_bin = bins[position + 1] - bin_offset if position + 1 < len(bins) else -1
         set_threshold_bins(best.split, bins[position] - bin_offset, right_bin)

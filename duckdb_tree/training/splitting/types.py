@@ -4,6 +4,7 @@ A statistic is an int64 sum over rows, such as the count of one class: see `Targ
 an int64 array (statistic, global bin), where the global bins are the bins of all features, concatenated.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,11 +12,13 @@ import numpy as np
 
 from duckdb_tree.limits import MAX_ROWS
 from duckdb_tree.runtime.arrays import concatenate_ranges
-from duckdb_tree.runtime.jit import Array, Record
+from duckdb_tree.runtime.jit import Array, Record, jit_inline
 from duckdb_tree.training.binning.feature_binning import FeatureBinning
 from duckdb_tree.training.objective.target import Target
 
 CANDIDATE_BLOCK_SIZE = 1024  # the number of candidate splits whose gains are computed together
+_BINS_PER_CACHE_LINE = 8
+_MIN_PADDED_BINS = 64
 
 # A row goes left if its bin is at most `left_bin`, is a left category, or is the missing bin and `missing_goes_left`.
 SPLIT_INFO_DTYPE = np.dtype(
@@ -53,15 +56,32 @@ def create_feature_layout(binnings: Sequence[FeatureBinning]) -> Array:
     presorted_count = 0
     for binning in binnings:
         bin_count = binning.bin_count
-        category_count = len(binning.categories) + binning.has_infrequent
+        category_count = len(binning.categories)
+        if binning.has_infrequent:
+            category_count += 1
         missing_bin = bin_count - 1 if binning.has_missing else -1
         infrequent_bin = category_count - 1 if binning.has_infrequent else -1
         presorted_index = -1 if bin_count else presorted_count
         records.append((bin_offset, bin_count, missing_bin, infrequent_bin, category_count, presorted_index))
-        # Pad to an odd number of cache lines, or the most frequent bins of all features could map to one cache set.
-        bin_offset += bin_count if bin_count < 64 else (-(-bin_count // 8) | 1) * 8
-        presorted_count += binning.is_presorted
+        bin_offset += _pad_bin_count(bin_count)
+        if binning.is_presorted:
+            presorted_count += 1
     return np.array(records, FEATURE_LAYOUT_DTYPE)
+
+
+def _pad_bin_count(bin_count: int) -> int:
+    """Pad to an odd number of cache lines, or the most frequent bins of all features could map to one cache set."""
+    if bin_count < _MIN_PADDED_BINS:
+        return bin_count
+    line_count = math.ceil(bin_count / _BINS_PER_CACHE_LINE)
+    return (line_count | 1) * _BINS_PER_CACHE_LINE
+
+
+@jit_inline
+def count_value_bins(layout: Record) -> int:
+    """Return the number of bins before the missing bin of a FEATURE_LAYOUT_DTYPE record."""
+    bin_count = int(layout["bin_count"])
+    return bin_count - 1 if layout["missing_bin"] >= 0 else bin_count
 
 
 def count_global_bins(feature_layout: Array) -> int:
@@ -143,8 +163,12 @@ class SplitScratch(NamedTuple):
         statistic_count = layout.row_count_index + 1
         # The padding keeps the rows from mapping to the same cache sets.
         candidate_sums = np.empty((statistic_count + 1, CANDIDATE_BLOCK_SIZE + 8))
-        shapes = (3, statistic_count), statistic_count, (3, max_bin_count + 1)
-        return cls(candidate_sums, *(np.empty(shape, np.int64) for shape in shapes))
+        return cls(
+            candidate_sums=candidate_sums,
+            running_sums=np.empty((3, statistic_count), np.int64),
+            active_statistics=np.empty(statistic_count, np.int64),
+            bins=np.empty((3, max_bin_count + 1), np.int64),
+        )
 
 
 class SplitBatch(NamedTuple):

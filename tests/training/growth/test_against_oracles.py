@@ -52,7 +52,9 @@ def test_tree_without_ties_matches_scikit_learn(connection, criterion):
     features = ", ".join(f"floor(200 * {format_uniform_sql(index)}) AS x{index}" for index in range(5))
     target = f"floor((x0 + x1 * x2 / 200) / 150 + {format_uniform_sql(9)})::INT"
     connection.execute(f"CREATE TABLE t AS SELECT {features}, {target} AS y FROM range(20000) r(i)")
-    train_unpruned_tree(connection, f"criterion := '{criterion}', max_depth := 5, min_leaf_rows := 50")
+    train_unpruned_tree(
+        connection, f"task := 'classification', criterion := '{criterion}', max_depth := 5, min_leaf_rows := 50"
+    )
     table = np.array(fetch_rows(connection, "FROM t"))
     oracle = DecisionTreeClassifier(criterion=criterion, max_depth=5, min_samples_leaf=50)
     expected = oracle.fit(table[:, :5], table[:, 5]).predict_proba(table[:, :5])

@@ -6,12 +6,8 @@ from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.training.histogram import builder
 from duckdb_tree.training.histogram.bitmaps import BitmapIndex
 from duckdb_tree.training.histogram.bundles import Bundles
-from duckdb_tree.training.histogram.row_major import (
-    HISTOGRAM_TASK_DTYPE,
-    RowMajorBins,
-    allocate_stripes,
-    run_histogram_tasks,
-)
+from duckdb_tree.training.histogram.row_major import RowMajorBins
+from duckdb_tree.training.histogram.stripes import HISTOGRAM_TASK_DTYPE, allocate_stripes, run_histogram_tasks
 from duckdb_tree.training.objective.target import RowStatistics
 from duckdb_tree.training.splitting.types import FEATURE_LAYOUT_DTYPE
 from tests.support.sql import train_unpruned_tree

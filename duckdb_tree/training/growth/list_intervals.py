@@ -1,10 +1,6 @@
-"""Upper bounds on the gain within intervals of an attribute list, as in CLOUDS (Alsabti, Ranka and Singh, 1998).
+"""Skipping intervals of an attribute list by a bound on their gain, as in CLOUDS (Alsabti, Ranka and Singh, 1998).
 
 Only an interval whose bound reaches the best known gain has its thresholds evaluated, which gives the same split.
-
-Let a target statistic sum to `s` on the left side, of weight `w`, and to `S` in the node, of weight `W`. Its deviation
-is `s * W - S * w`, and the gain is the sum of the squared deviations over `w * (W - w) * W`. With `S` for the last `W`,
-that sum is Pearson's chi-squared statistic, which is at least the entropy gain.
 """
 
 from typing import NamedTuple
@@ -13,8 +9,14 @@ import numpy as np
 
 from duckdb_tree.runtime.jit import Array, jit_inline, jit_internal, to_int64, to_uint64
 from duckdb_tree.training.objective.target import accumulate_row, get_row_weight, has_quantized_values
+from duckdb_tree.training.splitting.bounds import (
+    BOUND_TOLERANCE,
+    add_class_bounds,
+    bound_squared_deviation,
+    find_min_weight_product,
+)
 from duckdb_tree.training.splitting.gain import NO_GAIN, count_targets
-from duckdb_tree.training.splitting.numerical import scan_thresholds
+from duckdb_tree.training.splitting.numerical import MISSING_LEFT, MISSING_RIGHT, count_missing_sides, scan_thresholds
 from duckdb_tree.training.splitting.types import (
     CANDIDATE_BLOCK_SIZE,
     BestSplit,
@@ -28,7 +30,6 @@ from duckdb_tree.training.splitting.types import (
 _MIN_INTERVAL_LENGTH = 32  # entries
 _MIN_INTERVAL_COUNT = 6  # the intervals near both ends are rarely skipped
 _MAX_VECTORIZED_CLASSES = 8  # up to which a vectorized pass for each class is faster than one scalar pass
-_TOLERANCE = 1e-11  # relative; far above the rounding errors of the gains and of their bounds
 
 
 class Intervals(NamedTuple):
@@ -45,40 +46,55 @@ class Intervals(NamedTuple):
     def allocate_buffers(cls, layout: StatisticsLayout) -> Intervals:
         size = CANDIDATE_BLOCK_SIZE + 8
         node_sums = np.ones((1, layout.row_count_index + 1), np.int64)
-        edges = np.empty(size, np.int64)
-        histogram = np.empty((layout.stored_count, size), np.int64)
-        variations, max_gains = np.empty((2, size))
         return cls(
-            edges, histogram, variations, max_gains, np.empty((3, size)), SplitBatch.allocate_buffers(node_sums, 0)
+            edges=np.empty(size, np.int64),
+            histogram=np.empty((layout.stored_count, size), np.int64),
+            variations=np.empty(size),
+            max_gains=np.empty(size),
+            buffers=np.empty((3, size)),
+            edge_splits=SplitBatch.allocate_buffers(node_sums, 0),
         )
+
+
+@jit_inline
+def get_rank(key: int) -> int:
+    """Return the rank in a key from `sort_rows`, which is the same for equal values."""
+    return key >> 32
 
 
 @jit_internal
 def bound_gains(
-    entries: tuple[Array, Array, Array], has_missing: bool, node: SearchNode, scratch: SplitScratch, out: Intervals
+    keys: Array,
+    labels: Array,
+    quantized_values: Array,
+    has_missing: bool,
+    node: SearchNode,
+    scratch: SplitScratch,
+    out: Intervals,
 ) -> tuple[int, float]:
-    """Divide a node's non-missing `entries` into intervals. Return their count, and the best gain at their edges.
+    """Divide a node's non-missing entries into intervals. Return their count, and the best gain at their edges.
 
     It follows `start_threshold_scan`, and leaves `scratch.running_sums` undefined.
     """
-    keys, labels, quantized_values = entries
     # The gain that noise reaches has a deviation in proportion to the square root of the row count.
     length = max(_MIN_INTERVAL_LENGTH, int(np.sqrt(len(keys))) // 2, len(keys) // CANDIDATE_BLOCK_SIZE + 1)
     out.edges[0] = 0
     if len(keys) < _MIN_INTERVAL_COUNT * length:
-        out.edges[1], out.max_gains[0] = len(keys), np.inf
+        out.edges[1] = len(keys)
+        out.max_gains[0] = np.inf
         return 1, NO_GAIN
-    count = stop = 0
+    count = 0
+    stop = 0
     while stop < len(keys):
         start = stop
         stop = min(stop + length, len(keys))
-        while stop < len(keys) and keys[to_uint64(stop)] >> 32 == keys[to_uint64(stop - 1)] >> 32:
+        while stop < len(keys) and get_rank(keys[to_uint64(stop)]) == get_rank(keys[to_uint64(stop - 1)]):
             stop += 1
         _sum_interval(labels[start:stop], quantized_values[start:stop], node, to_uint64(count), out)
         out.edges[count + 1] = stop
         out.max_gains[count] = 0.0
         count += 1
-    for side in range(1 + has_missing):
+    for side in range(count_missing_sides(has_missing)):
         _raise_bounds(scratch.running_sums[side], count, node, out)
     best = BestSplit(out.edge_splits.best_splits[0], out.edge_splits.left_sums[0], out.edge_splits.left_categories)
     best.split.penalized_gain = NO_GAIN
@@ -99,8 +115,8 @@ def skip_intervals(
         total = 0
         for interval_sum in intervals.histogram[statistic][first:start]:
             total += interval_sum
-        running_sums[0, statistic] += total
-        running_sums[1, statistic] += total
+        running_sums[MISSING_RIGHT, statistic] += total
+        running_sums[MISSING_LEFT, statistic] += total
     stop = start
     while stop < count and intervals.max_gains[stop] >= min_gain:
         stop += 1
@@ -133,7 +149,7 @@ def _sum_interval(labels: Array, quantized_values: Array, node: SearchNode, inte
         for statistic in statistics[1:]:
             label = np.uint16(statistic)
             row_count = 0
-            for position in range(len(labels)):
+            for position in range(len(labels)):  # vectorized
                 row_count += labels[position] == label
             histogram[statistic, interval] = row_count
             remainder = remainder - row_count
@@ -151,10 +167,12 @@ def _raise_bounds(initial_sums: Array, count: int, node: SearchNode, out: Interv
     layout = node.layout
     weights = out.buffers[0]
     sums = out.buffers[1]
-    bounds = out.buffers[2]
+    bounds = out.buffers[2][:count]
     total_weight = float(node.sums[layout.weight_index])
     for index in range(count + 1):
-        weights[index] = bounds[index] = 0.0
+        weights[index] = 0.0
+    for index in range(count):
+        bounds[index] = 0.0
     for statistic in node.active_statistics:
         if statistic == layout.weight_index or layout.stored_count == layout.target_count:
             _accumulate_prefixes(initial_sums[statistic], out.histogram[statistic][:count], sums)
@@ -162,23 +180,29 @@ def _raise_bounds(initial_sums: Array, count: int, node: SearchNode, out: Interv
                 weights[index] += sums[index]
     for statistic in node.active_statistics[: count_targets(node)]:
         total = float(node.sums[statistic])
-        scale = (1 + _TOLERANCE) / (total if node.parameters.is_entropy else total_weight)
+        scale = (1 + BOUND_TOLERANCE) / (total if node.parameters.is_entropy else total_weight)
         _accumulate_prefixes(initial_sums[statistic], out.histogram[statistic][:count], sums)
-        for index in range(count):
-            own_weight = sums[index + 1] - sums[index]
-            weight = weights[index + 1] - weights[index]
-            variation = own_weight * (total_weight - total) + (weight - own_weight) * total
-            variation = out.variations[index] if layout.is_regression else variation
-            # A path of that total variation between the deviations at both edges stays within half of this sum.
-            edge_sum = (sums[index] + sums[index + 1]) * total_weight - total * (weights[index] + weights[index + 1])
-            deviation = (abs(edge_sum) + variation) / 2 + _TOLERANCE * abs(total) * total_weight
-            bounds[index] += deviation * deviation * scale
+        if layout.is_regression:
+            _add_regression_bounds(sums, weights, total, total_weight, out.variations, scale, bounds)
+        else:
+            add_class_bounds(sums, weights, total, total_weight, 0.0, scale, bounds)
     for index in range(count):
-        first = weights[index]
-        last = weights[index + 1]
-        divisor = min(first * (total_weight - first), last * (total_weight - last))  # the product is concave
-        bound = bounds[index] / divisor + _TOLERANCE * total_weight if divisor > 0 else np.inf
+        divisor = find_min_weight_product(weights[index], weights[index + 1], total_weight)
+        bound = bounds[index] / divisor + BOUND_TOLERANCE * total_weight if divisor > 0 else np.inf
         out.max_gains[index] = max(out.max_gains[index], bound)
+
+
+@jit_inline
+def _add_regression_bounds(
+    sums: Array, weights: Array, total: float, total_weight: float, variations: Array, scale: float, out: Array
+) -> None:
+    """As `add_class_bounds`. The rise and the fall sum to the variation, and differ by the change between the edges."""
+    for index in range(len(out)):
+        deviation = sums[index] * total_weight - total * weights[index]
+        change = sums[index + 1] * total_weight - total * weights[index + 1] - deviation
+        rise = (variations[index] + change) / 2
+        fall = (variations[index] - change) / 2
+        out[index] += scale * bound_squared_deviation(deviation, rise, fall, total, total_weight)
 
 
 @jit_inline
