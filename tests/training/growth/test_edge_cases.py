@@ -107,7 +107,7 @@ def test_tree_at_the_depth_limit_predicts_and_prints(connection):
 def test_special_characters_in_names_and_categories_are_escaped(connection, name):
     escaped_name, categories = name.replace('"', '""'), [*SPECIAL_STRINGS, "nul\0byte"]
     connection.execute(f'CREATE TABLE t AS SELECT unnest($1) AS "{escaped_name}", unnest($1) AS y', [categories])
-    train_unpruned_tree(connection)
+    train_unpruned_tree(connection, "categorical := ['y']")  # keeps the labels '' and ' ' distinct
     assert_counts_match_sql(connection)
     assert count_errors(connection) == 0
     query = "SELECT DISTINCT predictor FROM count_table('t', 'y', features := [?])"

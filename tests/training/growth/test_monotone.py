@@ -115,7 +115,7 @@ def test_a_regression_tree_equals_that_of_scikit_learn(connection):
 @pytest.mark.parametrize("direction", [1, -1])
 def test_no_direction_applies_to_missing_values(connection, options, direction):
     values = "(1, 'a'), (2, 'a'), (3, 'a'), (NULL, 'b'), (NULL, 'b')"
-    tree = train_on_values(connection, values, f"monotone := MAP {{'x': {direction}}}, {options}")
+    tree = train_on_values(connection, values, f"monotone := MAP {{'x': {direction}}}, label := 'b', {options}")
     assert get_conditions(tree) == ["x IS NOT NULL", "x IS NULL"]
 
 

@@ -48,7 +48,7 @@ def test_all_algorithms_agree_on_a_large_table(connection, options):
         ("signal > 1", ", min_leaf_rows := 300"),
         ("signal > 1", ", criterion := 'entropy', weight := 'w'"),
         ("signal > 1", ", monotone := MAP {'a': 1, 'b': -1}"),
-        ("floor(6 * signal)::INT", ""),
+        ("floor(6 * signal)::INT", ", task := 'classification'"),
         ("signal + 1e6 * (c > 0.9)::INT", ", weight := 'w'"),  # within a node, the values are nearly equal
         ("c BETWEEN 0.5 AND 0.502", ""),  # all positive rows are in one or two intervals
         ("i % 2000 BETWEEN 500 AND 1499", ""),  # thresholds of `i` have equal gains
