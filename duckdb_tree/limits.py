@@ -15,3 +15,13 @@ MAX_TREES = 10_000
 MAX_ROWS = 2**32 - 1  # row indices are uint32
 MAX_CLUSTER_ROWS = 2**34  # more could overflow int64 sums
 MAX_BITMAP_BYTES = 2**31 - 1  # the capacity of one Arrow binary array
+
+# Derived features.
+MAX_INDICATORS = 300  # of words and list elements, in all columns together
+MIN_ELEMENT_ROWS = 5  # a model stores no word or list element that fewer training rows have
+MAX_ELEMENT_BYTES = 100
+MAX_LOOKUP_ELEMENTS = 50_000  # of one column
+MAX_LOOKUP_KEYS = 200_000  # of one column or pair of columns
+MAX_TOTAL_LOOKUP_KEYS = 1_000_000
+MAX_SCORED_DOCUMENTS = 1_000_000  # distinct values of a column; beyond either limit it gets only indicators
+MAX_SCORED_DOCUMENT_BYTES = 256_000_000

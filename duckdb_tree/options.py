@@ -129,6 +129,8 @@ class Options:
     max_bins: int = _declare_option(
         255, _accept_integers(2, MAX_BINS), "A numerical feature with more distinct values than this is binned.",
         sklearn="max_bins (HistGradientBoosting)", lightgbm="max_bin")
+    derived_features: bool | None = _declare_option(
+        None, _BOOLEAN, "Whether dates, text, keys, lists, structs and arrays get derived features.", "true")
     task: str | None = _declare_option(
         None, _accept_choices("classification", "regression"), "Whether the model predicts classes or numbers.",
         "regression for a FLOAT, DOUBLE or DECIMAL target, else classification", lightgbm="objective")
@@ -250,6 +252,7 @@ class Options:
         "Whether a leaf predicts with naive Bayes where that has been more accurate than its majority class.")
     # fmt: on
     explicit_names: frozenset[str] = field(default=frozenset(), compare=False)  # the options that the user passed
+    session_time_zone: str = "UTC"  # not an option, but a setting of the caller's connection
 
     def __post_init__(self) -> None:
         if self.complexity is not None and self.prune not in (None, "cost_complexity"):

@@ -54,7 +54,7 @@ __tree_job AS MATERIALIZED (
     SELECT system.main.__tree_open_job(
         coalesce(__tree_scope_id, 0), __tree_function, __tree_arguments, __tree_loaded_model, __tree_target,
         typeof(__tree_null_row), current_setting('threads'), current_setting('memory_limit'),
-        current_setting('temp_directory')
+        current_setting('temp_directory'), current_setting('TimeZone')
     ) AS __tree_source_job_id
     FROM (FROM temp.main.__tree_query_scopes LIMIT 1), __tree_input_type
 ),

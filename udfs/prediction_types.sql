@@ -21,6 +21,6 @@ CREATE OR REPLACE TEMP MACRO __tree_type_of(__tree_table, __tree_column) AS (
 -- Adds a hash of the fold_by column and a copy of the order_by column, which are read whatever the features are.
 CREATE OR REPLACE TEMP MACRO __tree_add_fold_columns(__tree_source, __tree_fold_by, __tree_order_by) AS TABLE
 SELECT * EXCLUDE (__tree_padding),
-    (hash(row(*COLUMNS(system.main.__tree_match_columns([], NULL, __tree_fold_by, NULL)))) >> 11)::DOUBLE AS __tree_group,
+    (hash(row(*COLUMNS(system.main.__tree_match_columns([], NULL, __tree_fold_by, NULL)))) >> 11)::DOUBLE AS __tree_fold,
     struct_extract(row(*COLUMNS(system.main.__tree_match_columns([], NULL, __tree_order_by, NULL))), 1) AS __tree_order
 FROM __tree_add_padding(__tree_source);

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -45,6 +46,9 @@ class ArrowChunk:
 
     def get_fields(self) -> list[Field]:
         return [Field.from_arrow(field.name, field.type) for field in self.rows.type]
+
+    def read_arrow_columns(self, field_indices: Sequence[int]) -> list[pa.Array]:
+        return [self.rows.field(index) for index in field_indices]
 
     def bind_column_views(self, column_views: Array) -> None:
         _bind_views(_get_capsule_address(self._capsule, b"arrow_array"), column_views)

@@ -1,6 +1,6 @@
-"""Assignment of a source's columns to the roles of feature, target, weight and fold group."""
+"""Assignment of a source's columns to the roles of feature, target, weight and auxiliary column."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from duckdb_tree.data.column_matching import find_column_indices
@@ -9,15 +9,18 @@ from duckdb_tree.errors import TreeError, suggest_name
 from duckdb_tree.limits import MAX_COLUMNS
 from duckdb_tree.options import Options
 
-# The columns that the macro __tree_add_fold_columns adds: a hash of the fold_by column, and a copy of order_by.
-GROUP_COLUMN = Column("__tree_group", "DOUBLE")
+# The roles of the auxiliary columns, which are numbers that training reads beside the features.
+FOLD = "fold"  # a hash of the column in fold_by
+ORDER = "order"  # a copy of the column in order_by
+# The macro __tree_add_fold_columns adds them to the source.
+FOLD_COLUMN = Column("__tree_fold", "DOUBLE")
 ORDER_COLUMN_NAME = "__tree_order"
 
 
 @dataclass(frozen=True)
 class ColumnRoles:
     features: list[Column]
-    group: Column | None  # from fold_by or order_by
+    auxiliary_columns: dict[str, Column]  # by role
     target: Column | None  # categorical, unless the task is regression
     weight: Column | None
     skipped_columns: dict[str, str]  # column name to reason
@@ -25,7 +28,7 @@ class ColumnRoles:
     @property
     def columns(self) -> list[Column]:
         """All columns that are read. A row is skipped unless it has values in the last `required_count` of them."""
-        return [*self.features, *filter(None, (self.group, self.target, self.weight))]
+        return [*self.features, *self.auxiliary_columns.values(), *filter(None, (self.target, self.weight))]
 
     @property
     def required_count(self) -> int:
@@ -36,11 +39,26 @@ class ColumnRoles:
         return [index for index, column in enumerate(self.features) if not column.is_categorical]
 
     @property
+    def auxiliary_indices(self) -> list[int]:
+        return list(range(len(self.features), self.target_index))
+
+    @property
     def target_index(self) -> int:
-        return len(self.features) + bool(self.group)
+        return len(self.features) + len(self.auxiliary_columns)
 
 
-def assign_column_roles(source_columns: Sequence[Column], target_name: str | None, options: Options) -> ColumnRoles:
+def _keep_usable_column(column: Column, options: Options) -> list[Column]:
+    return [] if column.type_category is TypeCategory.OTHER else [column]
+
+
+def assign_column_roles(
+    source_columns: Sequence[Column],
+    target_name: str | None,
+    options: Options,
+    expand_column: Callable[[Column, Options], list[Column]] = _keep_usable_column,
+) -> ColumnRoles:
+    """`expand_column` returns the features that a column of the source stands for."""
+
     def find_columns(names: Sequence[str], role: str) -> list[Column]:
         columns = []
         for name, index in zip(names, find_column_indices(names, source_columns) if names else [], strict=True):
@@ -68,20 +86,28 @@ def assign_column_roles(source_columns: Sequence[Column], target_name: str | Non
     order_by = None if options.order_by is None else find_columns([options.order_by], "in order_by")[0]
     if order_by and (order_by.is_categorical or order_by.type_category is TypeCategory.OTHER):
         raise TreeError(f"order_by {order_by.name!r} is {order_by.sql_type}", "cast it to a number, a date or a time")
-    group = replace(order_by, name=ORDER_COLUMN_NAME) if order_by else fold_by and GROUP_COLUMN
-    excluded |= {column for column in (weight, fold_by, order_by) if column and column not in requested}
+    auxiliary_columns = {}
+    if fold_by:
+        auxiliary_columns[FOLD] = FOLD_COLUMN
+    if order_by:
+        auxiliary_columns[ORDER] = replace(order_by, name=ORDER_COLUMN_NAME)
+    excluded |= {column for column in (weight, fold_by) if column and column not in requested}
 
     features = []
     skipped_columns = {}
     for column in source_columns:
         if column == target or column in excluded or (options.features is not None and column not in requested):
             continue
-        if column.type_category is not TypeCategory.OTHER:
-            features.append(replace(column, is_categorical=True) if column in categorical else column)
+        own_features = expand_column(replace(column, is_categorical=True) if column in categorical else column, options)
+        if own_features:
+            features += own_features
         elif column in requested:
             raise _create_type_error(column)
         else:
             skipped_columns[column.name] = f"its type is {column.sql_type}"
+    features = list(
+        {feature.name: feature for feature in features}.values()
+    )  # a column may be named like a derived one
     if len(features) > MAX_COLUMNS:
         reason = f"there are {len(features):,} features, over the limit of {MAX_COLUMNS:,}"
         raise TreeError(reason, "select a subset with features")
@@ -91,7 +117,7 @@ def assign_column_roles(source_columns: Sequence[Column], target_name: str | Non
         target = _resolve_target(target, options.task or ("classification" if target in categorical else None))
         if options.class_weight and not target.is_categorical:
             raise TreeError("class_weight does not apply to regression", "omit it, or name a column in weight")
-    return ColumnRoles(features, group, target, weight, skipped_columns)
+    return ColumnRoles(features, auxiliary_columns, target, weight, skipped_columns)
 
 
 def _resolve_target(column: Column, task: str | None) -> Column:

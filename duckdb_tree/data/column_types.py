@@ -31,12 +31,18 @@ _TYPE_PATTERNS = {
     TypeCategory.TEXT: r'VARCHAR|ENUM|UUID|"?NULL"?',
     TypeCategory.BOOLEAN: r"BOOLEAN",
 }
+_TYPE_TOKEN = re.compile(r""""[^"]*"|'[^']*'|[(),]""")
+_STRUCT_FIELD = re.compile(r' ?(?:"((?:[^"]|"")*)"|(\S+)) (.*)', re.DOTALL)
 
 
 @functools.lru_cache(maxsize=256)
 def get_type_category(sql_type: str) -> TypeCategory:
     matches = (category for category, pattern in _TYPE_PATTERNS.items() if re.fullmatch(pattern, sql_type))
     return next(matches, TypeCategory.OTHER)
+
+
+def is_categorical_type(sql_type: str) -> bool:
+    return get_type_category(sql_type) in (TypeCategory.TEXT, TypeCategory.BOOLEAN)
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Column:
         """Create a column from a row of DuckDB's DESCRIBE."""
         if sql_type.startswith("ENUM(") and sql_type.endswith(")"):
             sql_type = "ENUM"
-        return cls(name, sql_type, get_type_category(sql_type) in (TypeCategory.TEXT, TypeCategory.BOOLEAN))
+        return cls(name, sql_type, is_categorical_type(sql_type))
 
     @property
     def type_category(self) -> TypeCategory:
@@ -77,6 +83,25 @@ class Column:
         if self.sql_type.startswith("DECIMAL"):
             return int(self.sql_type[:-1].partition(",")[2])
         return 0 if self.is_integer else None
+
+
+def parse_struct_type(sql_type: str) -> list[Column]:
+    """Return the fields of a STRUCT type as `typeof` writes it, or none for any other type."""
+    if not (sql_type.startswith("STRUCT(") and sql_type.endswith(")")):
+        return []
+    columns = []
+    depth = 0
+    start = len("STRUCT(")
+    for token in _TYPE_TOKEN.finditer(sql_type):
+        if token[0] == "(":
+            depth += 1
+        elif token[0] == ")":
+            depth -= 1
+        ends_field = (token[0], depth) in ((",", 1), (")", 0))
+        if ends_field and (field := _STRUCT_FIELD.match(sql_type, start, token.start())):
+            columns.append(Column.from_description(field[2] or field[1].replace('""', '"'), field[3]))
+            start = token.end()
+    return columns
 
 
 class NumericTextError(TreeError):

@@ -92,6 +92,9 @@ class Chunk(Protocol):
     def bind_column_views(self, column_views: np.ndarray) -> None:
         """Write this chunk's addresses into a COLUMN_VIEW_DTYPE array. They are valid for the chunk's lifetime."""
 
+    def read_arrow_columns(self, field_indices: Sequence[int]) -> list[pa.Array]:
+        """Return some columns, of any type, as Arrow arrays."""
+
 
 def create_column_views(
     fields: Sequence[Field], field_indices: Sequence[int], is_categorical: Sequence[bool]

@@ -136,6 +136,9 @@ class _GatheredChunk:
     def get_fields(self) -> list[Field]:
         return self._fields
 
+    def read_arrow_columns(self, field_indices: Sequence[int]) -> list[pa.Array]:
+        return [pa.array(self._values[index].view(np.float64), from_pandas=True) for index in field_indices]
+
     def bind_column_views(self, column_views: Array) -> None:
         _bind_views(self._values, self._validity, column_views)
 

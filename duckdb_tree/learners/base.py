@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
+from duckdb_tree.data.column_roles import FOLD, ORDER
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.data.column_views import Chunk
 from duckdb_tree.model.model import Model
@@ -36,13 +37,14 @@ class BatchLearner(ABC):
     algorithm = "bitmap"
     needs_row_hashes = False
     needs_observations = True
+    needs_codes = False
 
     def __init__(self, options: Options) -> None:
         self.options = options
 
     @property
     def requirements(self) -> DatasetRequirements:
-        return DatasetRequirements(self.algorithm, self.needs_row_hashes, self.needs_observations)
+        return DatasetRequirements(self.algorithm, self.needs_row_hashes, self.needs_observations, self.needs_codes)
 
     def validate_target(self, target: Column) -> None:  # noqa: B027
         """Reject an unsupported target, before any rows are read."""
@@ -52,11 +54,12 @@ class BatchLearner(ABC):
 
     def fit_subset(self, dataset: BinnedDataset, context: ExecutionContext) -> Model:
         """As `fit_model`, for a group or a fold, which can have a single value of `fold_by` or `order_by` by chance."""
-        groups = dataset.group_hashes
-        if len(groups) and np.array_equal(groups, np.broadcast_to(groups[0], groups.shape), equal_nan=True):
-            # Early stopping then validates on random rows.
-            learner = type(self)(replace(self.options, fold_by=None, order_by=None))
-            return learner.fit_model(replace(dataset, group_hashes=groups[:0]), context)
+        for role in dataset.auxiliary_values.keys() & {FOLD, ORDER}:
+            values = dataset.auxiliary_values[role]
+            if np.array_equal(values, np.broadcast_to(values[0], values.shape), equal_nan=True):
+                # Early stopping then validates on random rows.
+                learner = type(self)(replace(self.options, fold_by=None, order_by=None))
+                return learner.fit_model(dataset.omit_auxiliary_columns(role), context)
         return self.fit_model(dataset, context)
 
 

@@ -37,11 +37,13 @@ from duckdb_tree.training.splitting.types import SplitParameters
 RECORDED_OPTIONS = (*GROWTH_OPTIONS, "max_bins", "weight", "class_weight", "smoothing", "monotone", "label")
 _INNER_FOLD_COUNT = 5  # of the cross-validation that selects a complexity
 # The default smoothing. docs/probabilities.md says how these were chosen.
-_REGRESSION_SMOOTHING, _MIN_CLASS_SMOOTHING, _MIN_EXPLAINED_FRACTION = 32.0, 6.0, 0.05
+_REGRESSION_SMOOTHING = 32.0
+_MIN_CLASS_SMOOTHING = 6.0
+_MIN_EXPLAINED_FRACTION = 0.05
 
 
 class CartSampler(RowSampler, Protocol):
-    def query_partitions(self, method: Callable[..., Any], *arguments: Any) -> Any:
+    def query_shards(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Call a method of `CartTrainer` on every partition, and return the sum of the results."""
 
 
@@ -72,7 +74,7 @@ class CartLearner(DistributedLearner[CartSampler]):
         tree = _grow_tree(sampler, create_grower(metadata, options, context), options)
         tree = prune_tree(tree, metadata, options)
         if metadata.row_count != metadata.source_row_count:
-            tree = replace_row_counts(tree, sampler.query_partitions(CartTrainer.count_source_rows, tree))
+            tree = replace_row_counts(tree, sampler.query_shards(CartTrainer.count_source_rows, tree))
         tree = smooth_tree(tree, options, metadata.rows_per_observation)
         is_exact = all(binning.is_presorted or not binning.has_merged_values for binning in metadata.binnings)
         return build_cart_model(tree, metadata, options, is_exact=is_exact)
@@ -83,7 +85,7 @@ def _grow_tree(
 ) -> Tree:
     """Return an unpruned tree. `index` and `total_count` only scale the progress."""
     if options.algorithm == "lookahead":
-        query = partial(sampler.query_partitions, CartTrainer.query_lookahead_rows)
+        query = partial(sampler.query_shards, CartTrainer.query_lookahead_rows)
         return LookaheadGrower(sampler, query, grower, options).grow_tree(index, total_count)
     root_sums = sampler.draw_samples([0])
     if options.algorithm == "auto" and isinstance(sampler, CartTrainer) and (tree := sampler.grow_if_small()):
@@ -93,7 +95,8 @@ def _grow_tree(
 
 def build_cart_model(tree: Tree, metadata: DatasetMetadata, options: Options, *, is_exact: bool, **parts: Any) -> Model:
     """`parts` are further arguments of `build_model`."""
-    recorded, extra_info = options.select_values(RECORDED_OPTIONS) | {"smoothing": tree.smoothing}, {"exact": is_exact}
+    recorded = options.select_values(RECORDED_OPTIONS) | {"smoothing": tree.smoothing}
+    extra_info = {"exact": is_exact}
     return build_model(kind="tree", metadata=metadata, nodes=tree, options=recorded, extra_info=extra_info, **parts)
 
 
@@ -135,7 +138,9 @@ class CartTrainer:
     """
 
     def __init__(self, dataset: BinnedDataset, options: Options, context: ExecutionContext) -> None:
-        self._dataset, self._options, self._context = dataset, options, context
+        self._dataset = dataset
+        self._options = options
+        self._context = context
         self._grower = create_grower(dataset, options, context)
         is_presorted = len(dataset.presorted_values) > 0
         self._presorted_class = _choose_presorted_class(dataset, options, context) if is_presorted else None
@@ -165,7 +170,7 @@ class CartTrainer:
         is_small = is_small_table(self._dataset)
         return grow_small_tree(self._grower, self._histogram_splitter, self._sort_keys) if is_small else None
 
-    def query_partitions(self, method: Callable[..., Any], *arguments: Any) -> Any:
+    def query_shards(self, method: Callable[..., Any], *arguments: Any) -> Any:
         return method(self, *arguments)
 
     def query_lookahead_rows(self, method: Callable[..., Array], *arguments: Any) -> Array:
@@ -189,7 +194,9 @@ class CartTrainer:
         return replace(self._options, complexity=complexity)
 
     def _iter_inner_folds(self) -> Iterator[tuple[Tree, Array, Array]]:
-        dataset, context, router = self._dataset, self._context, RowRouter(self._dataset, self._context)
+        dataset = self._dataset
+        context = self._context
+        router = RowRouter(self._dataset, self._context)
         fold_by_row = assign_folds(dataset, _INNER_FOLD_COUNT, ~self._options.seed, context)
         for fold in range(_INNER_FOLD_COUNT):
             is_test_row, is_training_row = (context.allocate_array(dataset.row_count, np.bool_) for _ in range(2))

@@ -112,7 +112,8 @@ def _compute_signatures(
     may_be_skipped = roles.numerical_indices if options.features is None else []
     identifiers = [index for index in may_be_skipped if column_checks.has_identifier_name(roles.features[index])]
     values, is_nan = store.gather_values(groups, [roles.target_index, *identifiers, *store.has_nan.nonzero()[0]])
-    has_target, starts = ~np.isnan(values[0]), row_counts.cumsum() - row_counts
+    has_target = ~np.isnan(values[0])
+    starts = row_counts.cumsum() - row_counts
     ranges = RowRanges(np.add.reduceat(has_target, starts, dtype=np.int64))
     nan_flags = np.logical_or.reduceat(is_nan, starts, axis=1)
     labels = np.where(has_target & roles.target.is_categorical, values[0], 0).astype(np.int64)
@@ -122,7 +123,8 @@ def _compute_signatures(
 
     def is_row_number(position: int, index: int) -> bool:
         own_values = identifier_values[position, ranges.get_slice(index)]
-        column, record = roles.features[identifiers[position]], statistics[position][index]
+        column = roles.features[identifiers[position]]
+        record = statistics[position][index]
         return column_checks.is_row_number(
             column, record, len(own_values), lambda _: (np.unique(own_values), len(own_values))
         )
@@ -139,7 +141,8 @@ def fit_batch(
     store: GroupedRowStore, batch: GroupBatch, options: Options, context: ExecutionContext
 ) -> dict[int, Model]:
     """Return the model that `CartLearner` would give each group, except for those that may have copies to merge."""
-    roles, ranges = batch.roles, RowRanges(np.array(batch.row_counts))
+    roles = batch.roles
+    ranges = RowRanges(np.array(batch.row_counts))
     rows = PartitionedColumnStore([store.read_groups(batch.groups, roles, context)], context)
     bin_mapper = BinMapper.fit_bins(rows, roles, options, context, presorts_all=True)
     dataset = create_dataset(rows, bin_mapper, options, context, DatasetRequirements())
@@ -151,10 +154,12 @@ def fit_batch(
     options = CartLearner(options).resolve_defaults(dataset)
     metadata = _describe_groups(dataset, batch, ranges, options)
 
-    splitter, sort_keys = HistogramSplitter(dataset, context, by_level=True), sort_presorted_features(dataset, context)
+    splitter = HistogramSplitter(dataset, context, by_level=True)
+    sort_keys = sort_presorted_features(dataset, context)
     bin_counts, category_counts = ranges.count_bins(dataset, sort_keys, options.max_bins)
     targets = [own.target for own in metadata if own.target]
-    grower, partition = create_grower(dataset, options, context), np.arange(dataset.row_count, dtype=np.uint32)
+    grower = create_grower(dataset, options, context)
+    partition = np.arange(dataset.row_count, dtype=np.uint32)
     nodes = grow_small_trees(grower, splitter, sort_keys, partition, ranges.offsets, targets, category_counts)
     nodes = prune_by_evidence(nodes, options.prune, bin_counts)
 
@@ -176,7 +181,8 @@ def _describe_groups(
 ) -> list[DatasetMetadata]:
     """This also quantizes each group's target on a scale of its own."""
     assert dataset.target
-    (labels, quantized_values, target_values), metadata = dataset.row_statistics, []
+    labels, quantized_values, target_values = dataset.row_statistics
+    metadata = []
     statistics = ranges.describe_values(target_values) if dataset.target.is_regression else np.empty(0)
     for index, row_count in enumerate(batch.row_counts):
         rows = ranges.get_slice(index)

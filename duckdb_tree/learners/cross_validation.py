@@ -9,13 +9,16 @@ import numpy as np
 import pyarrow as pa
 
 from duckdb_tree.data.casts import canonicalize_label
+from duckdb_tree.data.column_roles import ORDER
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.errors import Argument, TreeError, format_list
 from duckdb_tree.evaluation.decoded_rows import accept_decoded_numbers, create_chunk, encode_numbers, split_into_batches
 from duckdb_tree.evaluation.folds import assign_periods
 from duckdb_tree.evaluation.metrics import ClassificationMetrics, RegressionMetrics, Targets, choose_positive_class
 from duckdb_tree.evaluation.schemas import FOLD_METRICS_SCHEMA
+from duckdb_tree.features.base import Feature
 from duckdb_tree.learners.base import BatchLearner
+from duckdb_tree.learners.child_context import ChildContext
 from duckdb_tree.learners.registry import BATCH_LEARNERS, DEFAULT_KIND, FOLD_OPTIONS, LearnerSpec
 from duckdb_tree.model.model import Model
 from duckdb_tree.options import Options
@@ -33,14 +36,17 @@ _MAX_CONCURRENT_CELLS = 2_000_000  # rows times features, up to which one model 
 class CrossValidator:
     """`arguments` are the user's: `kind`, the options of the folds, and those of that learner."""
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
-        self.options = Options.parse_arguments({name: value for name, value in arguments.items() if name != "kind"})
-        self._spec = _find_learner(arguments.get("kind"), self.options)
+    def __init__(self, arguments: Mapping[str, Any], session_time_zone: str) -> None:
+        option_values = {name: value for name, value in arguments.items() if name != "kind"}
+        self._spec = _find_learner(arguments.get("kind"), Options.parse_arguments(option_values))
+        self.options = self._spec.parse_options(option_values, session_time_zone)
         # An NBTree has folds of its own. Boosting validates by fold_by or order_by within its training rows.
         reset_names = {"folds", *set(FOLD_OPTIONS).difference(self._spec.option_names)}
         learner_options = replace(self.options, **Options().select_values([*reset_names]))
         self.learner: BatchLearner = self._spec.load_class()(learner_options)
-        self.requirements = replace(self.learner.requirements, needs_row_hashes=True, needs_observations=True)
+        self.requirements = replace(
+            self.learner.requirements, needs_row_hashes=True, needs_observations=True, needs_codes=True
+        )
 
     def validate_dataset(
         self, dataset: BinnedDataset, context: ExecutionContext, source_class_counts: Sequence[int] = ()
@@ -55,7 +61,8 @@ class CrossValidator:
         assert dataset.target
         if self.options.label and (label := canonicalize_label(self.options.label, dataset.target.column)):
             positive_class = dataset.target.classes.index(label) if label in dataset.target.classes else None
-        options, context.progress = self.options, 0.0
+        options = self.options
+        context.progress = 0.0
         parts = _assign_parts(dataset, options, context)
         has_replicas = not dataset.source_row_counts.all()
         is_weighted = options.weighted_metrics or has_replicas
@@ -64,9 +71,14 @@ class CrossValidator:
             dataset = replace(dataset, source_row_counts=dataset.source_row_counts[:0])
 
         def validate_fold(fold: int, thread_count: int = 1) -> dict[str, Any]:
-            fold_context = _FoldContext(context, thread_count, options.folds)
-            test_part, is_training_part = (fold + 1, np.less) if options.order_by else (fold, np.not_equal)
-            row_mask = is_training_part(parts, test_part, out=context.allocate_array(len(parts), np.bool_))
+            fold_context = ChildContext(context, thread_count, progress_share=1 / options.folds)
+            row_mask = context.allocate_array(len(parts), np.bool_)
+            if options.order_by:  # the first period is never tested
+                test_part = fold + 1
+                np.less(parts, test_part, out=row_mask)
+            else:
+                test_part = fold
+                np.not_equal(parts, test_part, out=row_mask)
             model = self._fit_fold(dataset, find_selected_rows(row_mask, context), fold_context)
             test_rows = find_selected_rows(np.equal(parts, test_part, out=row_mask), context)
             metrics = _evaluate_fold(model, test_dataset, test_rows, positive_class, fold_context)
@@ -75,9 +87,13 @@ class CrossValidator:
             return {"fold": fold + 1, **metrics}
 
         # The folds of a small dataset get a thread each, except for a last one that would run alone.
-        folds, cell_count = range(options.folds), dataset.binned_features.size
-        concurrent_count = len(folds) - (len(folds) % context.thread_count == 1)
-        concurrent_count *= cell_count <= _MAX_CONCURRENT_CELLS
+        folds = range(options.folds)
+        cell_count = dataset.binned_features.size
+        concurrent_count = len(folds)
+        if cell_count > _MAX_CONCURRENT_CELLS:
+            concurrent_count = 0
+        elif len(folds) % context.thread_count == 1:
+            concurrent_count -= 1
         results = context.parallel_map(validate_fold, folds[:concurrent_count], 50 * cell_count)
         results += [validate_fold(fold, context.thread_count) for fold in folds[concurrent_count:]]
         return pa.RecordBatch.from_pylist(results, FOLD_METRICS_SCHEMA)
@@ -87,25 +103,6 @@ class CrossValidator:
         if not learner.needs_row_hashes:
             dataset = replace(dataset, row_hashes=_EMPTY)
         return learner.fit_subset(select_rows(dataset, rows, learner.options, context), context)
-
-
-class _FoldContext(ExecutionContext):
-    """A view of a context with its own thread count, in which one fold's progress runs from 0 to 1."""
-
-    def __init__(self, parent: ExecutionContext, thread_count: int, fold_count: int) -> None:
-        self._parent, self.thread_count, self._fold_count, self._progress = parent, thread_count, fold_count, 0.0
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._parent, name)
-
-    @property
-    def progress(self) -> float:
-        return self._progress
-
-    @progress.setter
-    def progress(self, fraction: float) -> None:
-        self._parent.progress += (fraction - self._progress) / self._fold_count
-        self._progress = fraction
 
 
 def _find_learner(kind: Any, options: Options) -> LearnerSpec:
@@ -124,7 +121,7 @@ def _assign_parts(dataset: BinnedDataset, options: Options, context: ExecutionCo
         source_values = _select_source_values(dataset, context)
         return assign_folds(source_values, options.folds, options.seed, context, by_group=bool(options.fold_by))
     periods, scratch = (context.allocate_array(dataset.row_count, dtype) for dtype in (np.uint8, np.float64))
-    assign_periods(scratch, dataset.group_hashes, options.folds, periods)
+    assign_periods(scratch, dataset.auxiliary_values[ORDER], options.folds, periods)
     return periods
 
 
@@ -146,7 +143,9 @@ def _evaluate_fold(
 ) -> dict[str, Any]:
     """Return the metrics of `predict` on the test rows. The model may lack some of the dataset's classes."""
     assert dataset.target
-    classes, statistics, lock = dataset.target.classes, dataset.row_statistics, threading.Lock()
+    classes = dataset.target.classes
+    statistics = dataset.row_statistics
+    lock = threading.Lock()
     class_indices = np.isin(classes, model.classes).nonzero()[0].astype(np.uint32)
 
     def expand_classes(values: Any) -> Array:
@@ -162,9 +161,18 @@ def _evaluate_fold(
         metrics = ClassificationMetrics(classes, prior, positive_class)
     else:
         metrics = RegressionMetrics(prior, model.loss, model.output.compute_baseline_prediction(model))
-    features = [Column(item.name, "VARCHAR", True) if item.is_categorical else item for item in model.features]
+    index_by_name = {binning.column.name: index for index, binning in enumerate(dataset.binnings)}
+    decoders = [
+        _create_decoder(dataset, index_by_name[feature.name])
+        if feature.name in index_by_name
+        else _create_learned_decoder(dataset, feature)
+        for feature in (model.features[index] for index in model.used_features.tolist())
+    ]
+    features = [
+        Column(item.name, "VARCHAR", True) if item.is_categorical else Column(item.name, item.sql_type)
+        for item in model.features
+    ]
     model = accept_decoded_numbers(replace(model, features=features))
-    decoders = [_create_decoder(dataset, feature) for feature in model.used_features.tolist()]
     predictor = Predictor(model, create_chunk(model, [decode(rows[:0]) for decode in decoders], 0).get_fields())
 
     def evaluate_batch(batch: slice) -> None:
@@ -185,12 +193,26 @@ def _evaluate_fold(
     return metrics.compute_metrics()
 
 
+def _create_learned_decoder(dataset: BinnedDataset, feature: Column) -> Callable[[Array], pa.Array]:
+    """Return a function from row indices to the values that the fold's own lookup table gives them."""
+    assert isinstance(feature, Feature)
+    index_by_column = {coded.column: index for index, coded in enumerate(dataset.coded_columns)}
+    indices = [index_by_column[column] for column in feature.transform.inputs]
+
+    def decode_rows(rows: Array) -> pa.Array:
+        arrays = [dataset.coded_columns[index].decode_values(dataset.codes[index].take(rows)) for index in indices]
+        return feature.transform.compute_arrays(arrays, [feature.part])[0].cast(pa.float64())
+
+    return decode_rows
+
+
 def _create_decoder(dataset: BinnedDataset, feature: int) -> Callable[[Array], pa.Array]:
     """Return a function from row indices to values that the model treats as it does the rows' own.
 
     No threshold lies inside a bin, so any value of a bin stands for all.
     """
-    binning, bins = dataset.binnings[feature], dataset.binned_features[feature]
+    binning = dataset.binnings[feature]
+    bins = dataset.binned_features[feature]
     is_float32 = binning.column.sql_type == "FLOAT"
     if binning.is_presorted:
         values = dataset.presorted_values[sum(other.is_presorted for other in dataset.binnings[:feature])]

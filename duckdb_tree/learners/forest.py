@@ -29,7 +29,9 @@ _ROWS_PER_BATCH = 1 << 20  # small trees grow in batches, which share the Python
 # The default leaf size and smoothing. docs/forests.md says how these were chosen.
 _NODE_BUDGET = 3_000_000
 _PILOT_TREE_COUNT = 16
-_SMOOTHING_PER_LEAF_ROW, _MAX_NOISE_LEAF_ROWS, _MIN_LEAF_COUNT = 16, 32, 100
+_SMOOTHING_PER_LEAF_ROW = 16
+_MAX_NOISE_LEAF_ROWS = 32
+_MIN_LEAF_COUNT = 100
 _SMOOTHING_ROW_COUNT = 20_000  # the size of the sample on which a smoothing is selected
 
 
@@ -54,7 +56,8 @@ class ForestLearner(DistributedLearner[BootstrapSampler]):
 
     def resolve_defaults(self, metadata: DatasetMetadata) -> Options:
         assert metadata.target
-        options, feature_count = self.options, len(metadata.binnings)
+        options = self.options
+        feature_count = len(metadata.binnings)
         default_count = math.ceil(feature_count / 2 if metadata.target.is_regression else math.sqrt(feature_count))
         return replace(
             options,
@@ -75,7 +78,8 @@ class ForestLearner(DistributedLearner[BootstrapSampler]):
         trainer.grow_trees(trainer.options.trees)
         smoothing = trainer.select_smoothing() if self.options.smoothing is None else self.options.smoothing
         score = compute_oob_score(metadata, sampler.sum_oob_results(OutOfBagEvaluator.compute_score_sums, smoothing))
-        options, batches = replace(trainer.options, smoothing=smoothing), trainer.batches
+        options = replace(trainer.options, smoothing=smoothing)
+        batches = trainer.batches
         sampler.store_oob_trees(0, [0], batches[0].split_trees()[0])  # releases the others
         nodes = concatenate_trees([batches.pop(0).apply_smoothing(smoothing) for _ in range(len(batches))])
         recorded = options.select_values((*RECORDED_OPTIONS, "trees", "features_per_split"))
@@ -89,13 +93,19 @@ class _ForestTrainer:
     def __init__(
         self, sampler: BootstrapSampler, metadata: DatasetMetadata, options: Options, context: ExecutionContext
     ) -> None:
-        self._sampler, self._metadata, self.options, self._context = sampler, metadata, options, context
+        self._sampler = sampler
+        self._metadata = metadata
+        self.options = options
+        self._context = context
         self.batches: list[Tree] = []  # each holds several unsmoothed trees
         self._tree_count = 0
 
     def grow_trees(self, tree_count: int) -> None:
         """Add trees until there are `tree_count`."""
-        sampler, metadata, options, context = self._sampler, self._metadata, self.options, self._context
+        sampler = self._sampler
+        metadata = self._metadata
+        options = self.options
+        context = self._context
         assert metadata.target
         grower = create_grower(metadata, options, context)
         rows_per_batch = int(min(context.allocator.random_access_budget / 64, _ROWS_PER_BATCH))
@@ -103,8 +113,10 @@ class _ForestTrainer:
         batch_size = max(min(rows_per_batch // tree_size, 64), context.thread_count)
         for first_tree in range(self._tree_count, tree_count, batch_size):
             sample_ids = np.arange(first_tree, min(first_tree + batch_size, tree_count))
-            while not (root_sums := sampler.draw_samples(sample_ids.tolist()))[:, -1].all():
-                sample_ids += MAX_TREES * (root_sums[:, -1] == 0)  # redraw the empty samples of a tiny dataset
+            root_sums = sampler.draw_samples(sample_ids.tolist())
+            while not root_sums[:, -1].all():  # a tiny dataset can have empty samples
+                sample_ids[root_sums[:, -1] == 0] += MAX_TREES
+                root_sums = sampler.draw_samples(sample_ids.tolist())
             trees = grower.grow_trees(sampler.prepare_splitter(), root_sums, first_tree, options.trees)
             self.batches.append(concatenate_trees([prune_tree(tree, metadata, options) for tree in trees]))
             sampler.store_oob_trees(first_tree, sample_ids.tolist(), self.batches[-1])
@@ -112,15 +124,19 @@ class _ForestTrainer:
 
     def select_leaf_size(self) -> None:
         """Select the least `min_leaf_rows` that fits the node budget, and raise it if the target is noisy."""
-        row_count, tree_budget = self._metadata.row_count, _NODE_BUDGET / self.options.trees
+        row_count = self._metadata.row_count
+        tree_budget = _NODE_BUDGET / self.options.trees
         # A tree has under 2 nodes for each distinct row, and a bootstrap sample has 63% of them.
-        self._restart_forest(leaf_rows := 1)
+        leaf_rows = 1
+        self._restart_forest(leaf_rows)
         while min(1.27, 2 / leaf_rows) * row_count > tree_budget:
             self.grow_trees(1)
-            if (excess := self.batches[0].node_count / tree_budget) <= 1:
+            excess = self.batches[0].node_count / tree_budget
+            if excess <= 1:
                 break
             # The node count falls no faster than in inverse proportion to the leaf size, so this does not overshoot.
-            self._restart_forest(leaf_rows := math.ceil(leaf_rows * max(excess, 1.1)))
+            leaf_rows = math.ceil(leaf_rows * max(excess, 1.1))
+            self._restart_forest(leaf_rows)
         max_rows = min(_MAX_NOISE_LEAF_ROWS, row_count // _MIN_LEAF_COUNT)
         if self.options.trees >= _PILOT_TREE_COUNT and max_rows >= 2 * leaf_rows:
             # Splits of nodes that are far smaller than the best smoothing would have little effect on a prediction.
@@ -140,12 +156,15 @@ class _ForestTrainer:
         return float(SMOOTHING_GRID[losses[row_count >= SMOOTHING_GRID].argmin()])
 
     def _restart_forest(self, min_leaf_rows: int) -> None:
-        self.options, self.batches, self._tree_count = replace(self.options, min_leaf_rows=min_leaf_rows), [], 0
+        self.options = replace(self.options, min_leaf_rows=min_leaf_rows)
+        self.batches = []
+        self._tree_count = 0
 
 
 class LocalBootstrapSampler:
     def __init__(self, dataset: BinnedDataset, options: Options, context: ExecutionContext) -> None:
-        self._dataset, self._context = dataset, context
+        self._dataset = dataset
+        self._context = context
         self._splitter = HistogramSplitter(
             dataset, context, features_per_split=options.features_per_split, has_repeated_rows=True
         )

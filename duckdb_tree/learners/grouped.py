@@ -14,9 +14,12 @@ from duckdb_tree.data.column_types import Column, TypeCategory
 from duckdb_tree.data.column_views import Chunk
 from duckdb_tree.data.grouped_rows import GroupedRowStore
 from duckdb_tree.errors import Argument, TreeError, suggest_name
+from duckdb_tree.features.chunks import FeaturePlan
+from duckdb_tree.features.expansion import expand_column
 from duckdb_tree.learners.base import BatchLearner
 from duckdb_tree.learners.cart import CartLearner
 from duckdb_tree.learners.cart_batches import GroupBatch, fit_batch, plan_batches
+from duckdb_tree.learners.child_context import ChildContext
 from duckdb_tree.limits import MAX_GROUPS
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.model_set import GroupKey, name_group_in_errors, sort_keys
@@ -33,6 +36,7 @@ from duckdb_tree.training.binning.column_checks import (
 from duckdb_tree.training.binning.partitioned_store import PartitionedColumnStore
 from duckdb_tree.training.binning.text_checks import check_text_columns
 from duckdb_tree.training.dataset import BinnedDataset, DatasetRequirements, bin_rows
+from duckdb_tree.training.derivation.documents import has_several_words, is_joined_list
 from duckdb_tree.training.objective.target import Target
 from duckdb_tree.training.objective.weights import compute_class_factors
 
@@ -51,21 +55,25 @@ class GroupedSource:
         # Like the weight, the group column is a feature only if `features` lists it.
         if options.features is None:
             options = replace(options, exclude=(*options.exclude, self.key_column.name))
-        self.roles = assign_column_roles(source_columns, target_name, options)
+        self.roles = assign_column_roles(source_columns, target_name, options, expand_column)
+        self._plan = FeaturePlan(self.roles.features)
         assert self.roles.target
-        self.target, self._options, self._context = self.roles.target, options, context
+        self.target = self.roles.target
+        self._options = options
+        self._context = context
         self._store = GroupedRowStore(self.roles, self.key_column, context)
 
     def append_chunk(self, chunk: Chunk) -> None:
-        self._store.append_chunk(chunk)
+        self._store.append_chunk(self._plan.extend_chunk(chunk))
         self._check_group_count(self._store.group_count - 1)
         check_class_count(self.target, self._store.dictionary.category_counts[self.roles.target_index], self._options)
 
     def fit_models(self, learner: BatchLearner) -> dict[GroupKey, Model]:
         """Return the model of each group that has a row to train on, in the order of the keys, with None last."""
-        options, context = self._finish_reading(), self._context
+        options = self._finish_reading()
+        context = self._context
         models: dict[int, Model] = {}
-        serial_context = _GroupContext(context, 1)
+        serial_context = ChildContext(context, 1)
 
         def fit_group_batch(batch: GroupBatch) -> None:
             with contextlib.suppress(TreeError):  # its groups are then trained one by one, so that the error names one
@@ -76,7 +84,7 @@ class GroupedSource:
         def fit_group(options: Options, dataset: BinnedDataset, context: ExecutionContext) -> Model:
             return type(learner)(options).fit_subset(dataset, context)
 
-        if isinstance(learner, CartLearner):
+        if isinstance(learner, CartLearner) and not self._derives_features():
             batches = plan_batches(self._store, self.roles, options, self._row_counts, context)
             context.parallel_map(fit_group_batch, batches, _MIN_PARALLEL_CELLS * len(batches))
         self._complete_results(models, fit_group, options, learner.requirements)
@@ -102,6 +110,14 @@ class GroupedSource:
         for values in self._store.get_values(self.roles.target_index):
             row_counts += np.bincount(values[~np.isnan(values)].astype(np.intp), minlength=len(order))
         return row_counts[order].tolist()
+
+    def _derives_features(self) -> bool:
+        """Each group then chooses its own, so groups cannot be batched."""
+        if not self._options.derived_features:
+            return False
+        indices = [index for index, column in enumerate(self.roles.features) if column.sql_type == "VARCHAR"]
+        has_documents = any(has_several_words(self.roles.features[i], self._store.get_categories(i)) for i in indices)
+        return bool(self._plan.features) or has_documents
 
     def _finish_reading(self) -> Options:
         """Return the options of the groups."""
@@ -129,15 +145,14 @@ class GroupedSource:
                     results[group] = function(own_options, dataset, context)
             self._add_progress([group])
 
-        cell_counts, parent = self._row_counts * len(self.roles.columns), self._context
+        cell_counts = self._row_counts * len(self.roles.columns)
+        parent = self._context
         groups = [group for group in self._keys if cell_counts[group] and group not in results]
         for group in groups:
             if cell_counts[group] >= _MIN_PARALLEL_CELLS:
-                process_group(group, _GroupContext(parent, parent.thread_count))
-        small_groups, serial_context = (
-            [g for g in groups if cell_counts[g] < _MIN_PARALLEL_CELLS],
-            _GroupContext(parent, 1),
-        )
+                process_group(group, ChildContext(parent, parent.thread_count))
+        small_groups = [group for group in groups if cell_counts[group] < _MIN_PARALLEL_CELLS]
+        serial_context = ChildContext(parent, 1)
         parent.parallel_map(
             lambda group: process_group(group, serial_context), small_groups, _MIN_PARALLEL_CELLS * len(small_groups)
         )
@@ -157,7 +172,9 @@ class GroupedSource:
 
     def _resolve_options(self) -> Options:
         """Apply to the whole table the checks that one group could fail by chance."""
-        options, target, target_index = self._check_text_columns(), self.target, self.roles.target_index
+        options = self._check_text_columns()
+        target = self.target
+        target_index = self.roles.target_index
         if target.is_categorical:
             check_classes_repeat(target, len(self.class_counts), sum(self.class_counts))
         if isinstance(options.class_weight, Mapping):
@@ -184,7 +201,7 @@ class GroupedSource:
         values_by_column = {
             column: self._store.get_categories(index)
             for index, column in enumerate(self.roles.columns)
-            if column.type_category is TypeCategory.TEXT
+            if column.type_category is TypeCategory.TEXT and not is_joined_list(column)
         }
         check_text_columns(values_by_column, self.target, self._options)
         names = [column.name for column in values_by_column]
@@ -195,20 +212,10 @@ class GroupedSource:
         if not isinstance(options.class_weight, Mapping):
             return options
         values, counts = rows.count_categories(self.roles.target_index)
-        classes, weights = set(format_values(values.filter(counts > 0), self.target)), options.class_weight
+        classes = set(format_values(values.filter(counts > 0), self.target))
+        weights = options.class_weight
         own_weights = {label: weights[label] for label in weights if self._canonical_labels[label] in classes}
         return replace(options, class_weight=own_weights or None)
-
-
-class _GroupContext(ExecutionContext):
-    """Has the memory limit and the cancellation of its parent, but its own threads and progress."""
-
-    def __init__(self, parent: ExecutionContext, thread_count: int) -> None:
-        super().__init__(thread_count, parent.allocator)
-        self._parent = parent
-
-    def raise_if_cancelled(self) -> None:
-        self._parent.raise_if_cancelled()
 
 
 def _find_key_column(source_columns: Sequence[Column], target_name: str, options: Options) -> Column:
@@ -217,7 +224,8 @@ def _find_key_column(source_columns: Sequence[Column], target_name: str, options
     if index is None:
         hint = suggest_name(options.group_by, [column.name for column in source_columns])
         raise TreeError(t"the source has no column {options.group_by!r} (in {Argument('group_by')})", hint)
-    column, argument = source_columns[index], Argument("group_by", options.group_by)
+    column = source_columns[index]
+    argument = Argument("group_by", options.group_by)
     if index == target_index:
         raise TreeError(t"{argument} is the target", "group by another column")
     if column.type_category is TypeCategory.OTHER:

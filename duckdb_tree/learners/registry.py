@@ -1,10 +1,11 @@
 """The registry of learners. It imports a learner's module, and with it numba, only on demand."""
 
 import pkgutil
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from duckdb_tree.options import COLUMN_OPTIONS
+from duckdb_tree.options import COLUMN_OPTIONS, Options
 
 # The order of the names is that of the SQL macros' parameters, which callers may pass by position.
 _DATASET_OPTIONS = (*COLUMN_OPTIONS, "task", "weight", "class_weight")
@@ -26,11 +27,13 @@ class LearnerSpec:
     class_path: str  # "module:Class", relative to this package; base.py defines the class's interface
     option_names: tuple[str, ...]
     runs_on_cluster: bool = False  # requires a DistributedLearner
-    update_function: str | None = None  # the SQL function that resumes a stream learner; None for a batch learner
+    is_stream: bool = False  # its class follows StreamLearner instead of BatchLearner
+    update_function: str | None = None  # the SQL function that resumes training
 
-    @property
-    def is_stream(self) -> bool:
-        return self.update_function is not None
+    def parse_options(self, arguments: Mapping[str, Any], session_time_zone: str) -> Options:
+        options = Options.parse_arguments(arguments)
+        derives_features = "derived_features" in self.option_names and options.derived_features is True
+        return replace(options, derived_features=derives_features, session_time_zone=session_time_zone)
 
     def load_class(self) -> Any:
         return pkgutil.resolve_name(f"duckdb_tree.learners.{self.class_path}")
@@ -41,14 +44,14 @@ _SPECS = (
         kind="tree",
         train_function="train_tree",
         class_path="cart:CartLearner",
-        option_names=(*_TREE_OPTIONS, "label"),
+        option_names=(*_TREE_OPTIONS, "label", "derived_features"),
         runs_on_cluster=True,
     ),
     LearnerSpec(
         kind="forest",
         train_function="train_forest",
         class_path="forest:ForestLearner",
-        option_names=("trees", "features_per_split", *_TREE_OPTIONS, "label"),
+        option_names=("trees", "features_per_split", *_TREE_OPTIONS, "label", "derived_features"),
         runs_on_cluster=True,
     ),
     LearnerSpec(
@@ -57,7 +60,7 @@ _SPECS = (
         class_path="boosting.learner:BoostingLearner",
         option_names=(
             *(*_BOOSTING_OPTIONS, *_DATASET_OPTIONS, "monotone", "seed", "memory_limit", "group_by"),
-            *("label", "random_thresholds"),
+            *("label", "random_thresholds", "derived_features"),
         ),
         runs_on_cluster=True,
     ),
@@ -72,6 +75,7 @@ _SPECS = (
         train_function="train_stream_tree",
         class_path="stream.learner:StreamTreeLearner",
         option_names=(*_STREAM_OPTIONS, "features", "exclude", "categorical", "task", "smoothing"),
+        is_stream=True,
         update_function="update_stream_tree",
     ),
 )

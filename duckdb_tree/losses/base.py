@@ -75,6 +75,18 @@ class Scaling:
     penalty_unit: float = 1.0  # the curvature that `l2_regularization := 1` adds
     bounds: tuple[float, float] = (-np.inf, np.inf)  # to which the model clips its predictions
 
+    def convert_raw_scores(self, scores: Array) -> None:
+        """Convert float64 (output_count, row_count) raw scores to the kernels' units, in place."""
+        scores -= self.baseline[:, None]
+        scores /= self.score_unit
+        scores += self.initial_scores[:, None]
+
+    def restore_raw_scores(self, scores: Array) -> None:
+        """The inverse of `convert_raw_scores`."""
+        scores -= self.initial_scores[:, None]
+        scores *= self.score_unit
+        scores += self.baseline[:, None]
+
 
 class Loss(ABC):
     link: Link

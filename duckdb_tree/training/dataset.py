@@ -11,8 +11,11 @@ from duckdb_tree.data.column_roles import ColumnRoles, assign_column_roles
 from duckdb_tree.data.column_store import ColumnStore
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.data.column_views import Chunk, Field
+from duckdb_tree.features.chunks import FeaturePlan
+from duckdb_tree.features.expansion import expand_column
 from duckdb_tree.options import Options
 from duckdb_tree.runtime.context import ExecutionContext
+from duckdb_tree.runtime.hashing import update_hashes
 from duckdb_tree.runtime.jit import Array
 from duckdb_tree.runtime.scratch import ScratchPool
 from duckdb_tree.training.binning.bin_mapper import BinMapper
@@ -23,6 +26,7 @@ from duckdb_tree.training.binning.partitioned_store import (
     StatisticsSource,
     merge_column_statistics,
 )
+from duckdb_tree.training.derivation.coded_columns import CodedColumn
 from duckdb_tree.training.objective.builder import RowStatisticsBuilder, create_target, describe_values, quantize_target
 from duckdb_tree.training.objective.target import RowStatistics, Target
 from duckdb_tree.training.objective.weights import MULTIPLICITY_COLUMN, can_rescale_weights
@@ -39,6 +43,7 @@ class DatasetRequirements:
     algorithm: str = "bitmap"  # decides which features are presorted instead of binned
     needs_row_hashes: bool = False
     needs_observations: bool = False  # whether its rows must be independent, as observations/ makes them
+    needs_codes: bool = False  # for learned features
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +59,8 @@ class DatasetMetadata:
     source_row_count: int  # of the source rows that the observations represent
     skipped_row_count: int
     skipped_columns: dict[str, str]  # column name to reason
+    auxiliary_roles: tuple[str, ...] = ()  # see column_roles.py
+    coded_columns: tuple[CodedColumn, ...] = ()
 
     @property
     def rows_per_observation(self) -> float:
@@ -66,17 +73,34 @@ class BinnedDataset(DatasetMetadata):
     presorted_values: Array  # float64 (presorted_count, row_count), in row order; those features have no bin indices
     row_statistics: RowStatistics
     weights: Array  # float64 (row_count,): the weight column before quantization, or empty
-    group_hashes: Array  # float64 (row_count,): a hash of each row's fold_by value, its order_by value, or empty
+    codes: Array  # int32 (len(coded_columns), row_count): indices into their values, or -1
+    auxiliary_array: Array  # float64 (len(auxiliary_roles), row_count)
     row_hashes: Array  # int64 (row_count,) if requested, else empty; distinguishes rows that differ only within bins
     # int64 (row_count,): the source rows that each observation represents, which is 0 for a row's further replicas.
     # Empty if every source row is one observation.
     source_row_counts: Array
 
     @property
+    def auxiliary_values(self) -> dict[str, Array]:
+        """float64 (row_count,) by role."""
+        return dict(zip(self.auxiliary_roles, self.auxiliary_array, strict=True))
+
+    def omit_auxiliary_columns(self, *omitted_roles: str) -> BinnedDataset:
+        indices = [index for index, role in enumerate(self.auxiliary_roles) if role not in omitted_roles]
+        roles = tuple(self.auxiliary_roles[index] for index in indices)
+        return replace(self, auxiliary_roles=roles, auxiliary_array=self.auxiliary_array[indices])
+
+    @property
     def source_arrays(self) -> SourceRows:
         labels, _, target_values = self.row_statistics
         return SourceRows(
-            self.binned_features, self.presorted_values, self.group_hashes, labels, target_values, self.weights
+            self.binned_features,
+            self.presorted_values,
+            self.auxiliary_array,
+            self.codes,
+            labels,
+            target_values,
+            self.weights,
         )
 
 
@@ -86,13 +110,16 @@ class DatasetBuilder:
     def __init__(
         self, source_columns: Sequence[Column], target_name: str | None, options: Options, context: ExecutionContext
     ) -> None:
-        self.roles = roles = assign_column_roles(source_columns, target_name, options)
-        self._options, self._context = options, context
+        self.roles = roles = assign_column_roles(source_columns, target_name, options, expand_column)
+        self._plan = FeaturePlan(roles.features)
+        self._options = options
+        self._context = context
         self._fields = fields = list[Field]()  # filled from the first chunk, possibly by several threads
         # A closure over `self` would form a reference cycle, and delay freeing the rows of a failed job.
         self._stores = ScratchPool(lambda: ColumnStore(roles, fields.copy(), context))
 
     def append_chunk(self, chunk: Chunk) -> None:
+        chunk = self._plan.extend_chunk(chunk)
         if not self._fields:
             self._fields[:] = chunk.get_fields()
         with self._stores.borrow_item() as store:
@@ -118,7 +145,9 @@ def bin_rows(
     is_group: bool = False,
 ) -> BinnedDataset:
     """Bin and release the stored rows."""
-    bin_mapper = BinMapper.fit_bins(store, roles, options, context, is_group=is_group)
+    bin_mapper = BinMapper.fit_bins(
+        store, roles, options, context, is_group=is_group, needs_codes=requirements.needs_codes
+    )
     bin_mapper = bin_mapper.select_presorted_features(store.row_count, requirements.algorithm)
     return create_dataset(store, bin_mapper, options, context, requirements)
 
@@ -157,13 +186,17 @@ class DatasetPartition:
         self._rows = SourceRows(
             binned_features=binned_features,
             presorted_values=presorted_values,
-            group_hashes=store.read_values(len(roles.features)) if roles.group else _EMPTY,
+            auxiliary_values=store.read_columns(roles.auxiliary_indices),
+            codes=bin_mapper.encode_rows(store, context),
             labels=labels,
             target_values=store.read_values(roles.target_index) if target and target.is_regression else _EMPTY,
             weights=store.read_values(roles.target_index + 1) if roles.weight else _EMPTY,
         )
         numerical_indices = [index for index in roles.numerical_indices if index in bin_mapper.binnings]
         self._row_hashes = store.compute_row_hashes(numerical_indices) if requirements.needs_row_hashes else _EMPTY
+        if requirements.needs_row_hashes:
+            for codes in self._rows.codes:
+                update_hashes(codes, self._row_hashes)
         self._selector: ObservationSelector | None = None
         if requirements.needs_observations:
             self._selector = ObservationSelector(store, self._rows, bin_mapper, partition_id, context)
@@ -182,7 +215,8 @@ class DatasetPartition:
         self._store.release_rows()
         row_count = self._take_observations(plan) if plan else self._store.row_count
         self._selector = None
-        rows, target = self._rows, self._target
+        rows = self._rows
+        target = self._target
         if target and plan and not plan.rows_per_observation:
             target = replace(target, is_weighted=True)
         quantized_values = self._context.allocate_array((row_count, target.quantized_count if target else 0), np.int64)
@@ -204,7 +238,8 @@ class DatasetPartition:
             presorted_values=self._rows.presorted_values,
             row_statistics=self._builder.rows,
             weights=self._rows.weights,
-            group_hashes=self._rows.group_hashes,
+            auxiliary_array=self._rows.auxiliary_values,
+            codes=self._rows.codes,
             row_hashes=self._row_hashes,
             source_row_counts=self._source_row_counts,
         )
@@ -240,11 +275,14 @@ def fit_metadata(
         plan = plan_observations(bin_mapper, source.row_count, map_selectors)
     weight_statistics = map_partitions(DatasetPartition.select_observations, plan)
     row_count = plan.observation_count if plan else source.row_count
-    target, target_summary = None, dict[str, Any]()
+    target = None
+    target_summary = dict[str, Any]()
     if roles.target:
-        target, weight_column = create_target(bin_mapper, options), roles.weight
+        target = create_target(bin_mapper, options)
+        weight_column = roles.weight
         if plan and (weight_column or not plan.rows_per_observation):
-            target, weight_column = replace(target, is_weighted=True), weight_column or MULTIPLICITY_COLUMN
+            target = replace(target, is_weighted=True)
+            weight_column = weight_column or MULTIPLICITY_COLUMN
             statistics = np.concatenate([statistics[:1], merge_column_statistics(weight_statistics)])
         map_builders = partial(map_partitions, DatasetPartition.apply_target_step)
         target, target_summary = quantize_target(target, weight_column, statistics, row_count, options, map_builders)
@@ -260,4 +298,6 @@ def fit_metadata(
         source_row_count=source.row_count,
         skipped_row_count=source.skipped_row_count,
         skipped_columns=bin_mapper.skipped_columns | dict.fromkeys(identifiers, IDENTIFIER_REASON),
+        auxiliary_roles=tuple(roles.auxiliary_columns),
+        coded_columns=tuple(coded for _, coded in bin_mapper.derivation.coded_columns),
     )

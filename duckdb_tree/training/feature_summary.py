@@ -62,7 +62,8 @@ def _fill_lower_bounds(
 ) -> None:
     """Write a threshold below each merged bin but a feature's first. `stops` has the end of each feature's bins."""
     for feature in range(len(stops)):
-        for index in range(stops[feature - 1] + 1 if feature else 1, stops[feature]):
+        first_bin = stops[feature - 1] if feature else 0
+        for index in range(first_bin + 1, stops[feature]):
             low = max_values[starts[index] - 1]
             high = min_values[starts[index]]
             out[index] = max(choose_threshold(precisions[feature], low, high), _MIN_THRESHOLD)

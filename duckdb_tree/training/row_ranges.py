@@ -18,7 +18,8 @@ class RowRanges:
     """A dataset that is passed in must have only presorted numerical features, and no infrequent categories."""
 
     def __init__(self, row_counts: Array) -> None:
-        self.row_counts, self.offsets = row_counts, np.concatenate([[0], row_counts.cumsum()])
+        self.row_counts = row_counts
+        self.offsets = np.concatenate([[0], row_counts.cumsum()])
         self._range_by_row = np.arange(len(row_counts), dtype=np.int32).repeat(row_counts)
 
     def get_slice(self, index: int) -> slice:
@@ -42,7 +43,8 @@ class RowRanges:
     def count_bins(self, dataset: BinnedDataset, sort_keys: Array, max_bins: int) -> tuple[Array, Array]:
         """Return int64 (range_count, feature_count): each `bin_count`, with exact splits, and each category count."""
         value_counts, has_missing = np.zeros((2, len(dataset.binnings), len(self.row_counts)), np.int64)
-        lists, last_ranks = iter(sort_keys), np.empty(len(self.row_counts), np.int64)
+        lists = iter(sort_keys)
+        last_ranks = np.empty(len(self.row_counts), np.int64)
         for feature, binning in enumerate(dataset.binnings):
             if binning.is_presorted:
                 _count_ranks(next(lists), self._range_by_row, last_ranks, value_counts[feature], has_missing[feature])
@@ -71,7 +73,8 @@ class RowRanges:
 
     def _count_rows(self, dataset: BinnedDataset, feature: int) -> Array:
         """Return int64 (range_count, value bin count + 1): the rows in each bin, and last the missing ones."""
-        width, bins = len(dataset.binnings[feature].row_counts) + 1, dataset.binned_features[feature]
+        width = len(dataset.binnings[feature].row_counts) + 1
+        bins = dataset.binned_features[feature]
         cells = self._range_by_row * width + bins[: dataset.row_count]
         return np.bincount(cells, minlength=len(self.row_counts) * width).reshape(-1, width)
 
@@ -83,7 +86,8 @@ class RowRanges:
         statistics = np.zeros(len(indices), COLUMN_STATISTICS_DTYPE)
         segments = np.empty((len(indices), 1), SEGMENT_DTYPE)
         statistics[["min_value", "max_value", "min_nonzero_magnitude"]] = np.inf, -np.inf, np.inf
-        buffer, scratch = np.empty(self.row_counts[indices].sum()), np.empty(self.row_counts.max(), np.uint8)
+        buffer = np.empty(self.row_counts[indices].sum())
+        scratch = np.empty(self.row_counts.max(), np.uint8)
         bounds = np.array([columns, self.offsets[indices], self.offsets[indices + 1]])
         _store_segments(np.ascontiguousarray(values), bounds, buffer, scratch, segments, statistics)
         return statistics, segments, buffer
@@ -114,7 +118,8 @@ def _count_ranks(keys: Array, range_by_row: Array, last_ranks: Array, value_coun
     for index in range(len(last_ranks)):
         last_ranks[index] = MISSING_RANK
     for key in keys:
-        index, rank = range_by_row[key & ROW_INDEX_MASK], key >> 32
+        index = range_by_row[key & ROW_INDEX_MASK]
+        rank = key >> 32
         if rank == MISSING_RANK:
             has_missing[index] = 1
         else:

@@ -12,7 +12,8 @@ class SourceRows(NamedTuple):
 
     binned_features: Array
     presorted_values: Array
-    group_hashes: Array
+    auxiliary_values: Array  # float64 (auxiliary_count, row_count)
+    codes: Array
     labels: Array
     target_values: Array
     weights: Array
@@ -30,7 +31,8 @@ class SourceRows(NamedTuple):
         return SourceRows(
             binned_features=bins[:-1],
             presorted_values=take_values(self.presorted_values, rows, context),
-            group_hashes=take_values(self.group_hashes, rows, context),
+            auxiliary_values=take_values(self.auxiliary_values, rows, context),
+            codes=take_values(self.codes, rows, context),
             labels=bins[-1],
             target_values=take_values(self.target_values, rows, context),
             weights=take_values(self.weights, rows, context),

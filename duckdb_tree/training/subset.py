@@ -20,7 +20,8 @@ from duckdb_tree.training.source_rows import take_values
 def select_rows(dataset: BinnedDataset, rows: Array, options: Options, context: ExecutionContext) -> BinnedDataset:
     """Return the dataset of the uint32 `rows`, with their own classes, class weights and fixed-point scales."""
     assert dataset.target
-    row_count, arrays = len(rows), dataset.source_arrays.take_rows(rows, context)
+    row_count = len(rows)
+    arrays = dataset.source_arrays.take_rows(rows, context)
     source_row_counts = take_values(dataset.source_row_counts, rows, context)
     classes = _remove_absent_classes(dataset.target.classes, arrays.labels[:row_count])
     target = Target(dataset.target.column, classes, dataset.target.is_weighted)
@@ -39,7 +40,8 @@ def select_rows(dataset: BinnedDataset, rows: Array, options: Options, context: 
         presorted_values=arrays.presorted_values,
         row_statistics=row_statistics,
         weights=arrays.weights,
-        group_hashes=arrays.group_hashes,
+        auxiliary_array=arrays.auxiliary_values,
+        codes=arrays.codes,
         row_hashes=take_values(dataset.row_hashes, rows, context),
     )
 

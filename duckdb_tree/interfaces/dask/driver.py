@@ -12,6 +12,7 @@ from distributed import Client
 
 from duckdb_tree.data.column_roles import ColumnRoles, assign_column_roles
 from duckdb_tree.errors import Argument, TreeError, suggest_name
+from duckdb_tree.features.expansion import expand_column
 from duckdb_tree.interfaces.dask.parquet_files import partition_files
 from duckdb_tree.interfaces.dask.pause_monitor import PauseMonitor
 from duckdb_tree.interfaces.dask.remote import RemoteSampler, RemoteSplitter, RemoteStatisticsSource
@@ -23,7 +24,6 @@ from duckdb_tree.learners.cart import reject_local_tree_options
 from duckdb_tree.learners.registry import LearnerSpec
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.node_table.writer import write_node_table
-from duckdb_tree.options import Options
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.cpus import get_cpu_count
 from duckdb_tree.training.binning.bin_mapper import MAX_AUTO_PRESORTED_VALUES, BinMapper
@@ -50,7 +50,7 @@ def train_on_cluster(
         pause_monitor.check_workers(thread_counts)
     schema, file_ranges = listing.result()
     listing.release()  # the traceback of a lost worker's timeout would keep it alive
-    roles = assign_column_roles(schema.columns, target, learner.options)
+    roles = assign_column_roles(schema.columns, target, learner.options, expand_column)
     assert roles.target
     learner.validate_target(roles.target)
     shard_specs = (ShardSpec(ranges, schema, target, learner, secret) for ranges in file_ranges)
@@ -70,7 +70,7 @@ def train_on_cluster(
 def _create_learner(spec: LearnerSpec, arguments: Mapping[str, Any]) -> DistributedLearner[Any]:
     if unknown_names := sorted(set(arguments) - set(spec.option_names)):
         raise TreeError(f"there is no option {unknown_names[0]!r}", suggest_name(unknown_names[0], spec.option_names))
-    options = Options.parse_arguments(arguments)
+    options = spec.parse_options(arguments, session_time_zone="UTC")
     reject_local_tree_options(options, "a cluster")
     if options.group_by is not None:
         raise TreeError(t"a cluster does not support {Argument('group_by')}", "omit it, or train in DuckDB")
@@ -98,7 +98,7 @@ def _resolve_lookahead(
 def _bin_shards(workers: WorkerGroup, roles: ColumnRoles, learner: DistributedLearner[Any]) -> DatasetMetadata:
     source = RemoteStatisticsSource(workers)
     with contextlib.closing(ExecutionContext(_BINNING_THREAD_COUNT)) as context:
-        bin_mapper = BinMapper.fit_bins(source, roles, learner.options, context)
+        bin_mapper = BinMapper.fit_bins(source, roles, learner.options, context, needs_codes=learner.needs_codes)
     workers.enqueue_command(Shard.bin_rows, bin_mapper)
     map_partitions = partial(workers.execute_command, Shard.apply_partition_step)
     metadata = fit_metadata(source, bin_mapper, learner.options, learner.requirements, map_partitions)

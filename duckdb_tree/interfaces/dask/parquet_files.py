@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from duckdb_tree.data.column_matching import find_column
-from duckdb_tree.data.column_roles import GROUP_COLUMN, ORDER_COLUMN_NAME
+from duckdb_tree.data.column_roles import FOLD_COLUMN, ORDER_COLUMN_NAME
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.data.literals import quote_identifier
 from duckdb_tree.errors import TreeError, format_error, format_list
@@ -87,7 +87,7 @@ def read_batches(
         expressions = aliases.copy()
         if name := options.fold_by or options.order_by:  # as in the macro __tree_add_fold_columns
             expressions[ORDER_COLUMN_NAME] = alias = [*aliases.values()][find_column(name, schema.columns, role="")]
-            expressions[GROUP_COLUMN.name] = f"(hash(row({alias}, NULL::BOOLEAN)) >> 11)::DOUBLE"
+            expressions[FOLD_COLUMN.name] = f"(hash(row({alias}, NULL::BOOLEAN)) >> 11)::DOUBLE"
         selection = ", ".join(f"{expressions[column.name]} AS {quote_identifier(column.name)}" for column in columns)
         query = f"""SELECT {selection}
             FROM read_parquet($path, {hive_parameter} = $hive) AS file({", ".join(aliases.values())})

@@ -54,6 +54,9 @@ class RemoteStatisticsSource:
     def count_categories(self, column_index: int) -> tuple[pa.Array, Array]:
         return self._query_stores(PartitionedColumnStore.count_categories, column_index, merge=_merge_categories)
 
+    def count_numbers(self, column_index: int) -> tuple[pa.Array, Array]:
+        return self._query_stores(PartitionedColumnStore.count_numbers, column_index, merge=_merge_categories)
+
     def sample_values(self, column_index: int, modulus: int) -> tuple[Array, int]:
         query = PartitionedColumnStore.sample_values
         return self._query_stores(query, column_index, modulus, merge=merge_value_samples)
@@ -111,7 +114,7 @@ class RemoteSplitter:
 
 
 class RemoteSampler:
-    """A RowSampler, a BootstrapSampler or a PartitionAccess, as the shards' samplers are."""
+    """A RowSampler, a BootstrapSampler or a Shards, as the shards' samplers are."""
 
     def __init__(self, workers: WorkerGroup, splitter: RemoteSplitter) -> None:
         self._workers = workers
@@ -133,8 +136,8 @@ class RemoteSampler:
     def sum_oob_results(self, method: Callable[..., Any], *arguments: Any) -> Any:
         return self._workers.query_shards(Shard.sum_oob_results, method, *arguments)
 
-    def query_partitions(self, method: Callable[..., Any], *arguments: Any) -> Any:
+    def query_shards(self, method: Callable[..., Any], *arguments: Any) -> Any:
         return self._workers.query_shards(Shard.call_sampler, method, *arguments)
 
-    def update_partitions(self, method: Callable[..., Any], *arguments: Any) -> Any:
+    def update_shards(self, method: Callable[..., Any], *arguments: Any) -> Any:
         return self._workers.execute_command(Shard.call_sampler, method, *arguments)

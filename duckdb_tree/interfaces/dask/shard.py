@@ -10,6 +10,7 @@ import numpy as np
 from distributed import get_worker
 
 from duckdb_tree.data.arrow import ArrowChunk
+from duckdb_tree.features.base import list_sources
 from duckdb_tree.interfaces.dask.histograms import PackedHistograms
 from duckdb_tree.interfaces.dask.parquet_files import FileRange, SourceSchema, read_batches
 from duckdb_tree.interfaces.dask.secret import Secret
@@ -76,8 +77,11 @@ class Shard:
         thread_count = worker.state.nthreads
         self._context = ExecutionContext(thread_count, SpillingAllocator(limit, worker.local_directory))
         builder = DatasetBuilder(spec.schema.columns, spec.target, options, self._context)
+        columns = list(
+            {source.name: source for column in builder.roles.columns for source in list_sources(column)}.values()
+        )
         for file_range in spec.file_ranges:
-            batches = read_batches(file_range, spec.schema, builder.roles.columns, options, thread_count, spec.secret)
+            batches = read_batches(file_range, spec.schema, columns, options, thread_count, spec.secret)
             for batch in batches:
                 builder.append_chunk(ArrowChunk(batch.to_struct_array()))
         self._store = builder.get_store()

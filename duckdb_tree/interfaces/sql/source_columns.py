@@ -1,16 +1,13 @@
 """Which columns of a source DuckDB reads, and their types."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 from duckdb_tree.data.column_matching import fold_case
-from duckdb_tree.data.column_types import Column
+from duckdb_tree.data.column_types import Column, parse_struct_type
 
 _MAX_EXCLUDED_NAME_LENGTH = 200  # each character nests the pattern one level deeper
-_TYPE_TOKEN = re.compile(r""""[^"]*"|'[^']*'|[(),]""")
-_STRUCT_FIELD = re.compile(r' ?(?:"((?:[^"]|"")*)"|(\S+)) (.*)', re.DOTALL)
 
 
 def format_column_pattern(features: Any, exclude: Any, *required: Any) -> str:
@@ -52,12 +49,4 @@ def _format_complement(texts: set[str]) -> str:
 
 def parse_row_type(row_type: str) -> list[Column]:
     """Return the columns in the `typeof` of a source's row, without those that the macros add."""
-    columns = []
-    depth = 0
-    start = len("STRUCT(")
-    for token in _TYPE_TOKEN.finditer(row_type):
-        depth += (token[0] == "(") - (token[0] == ")")
-        if (token[0], depth) in ((",", 1), (")", 0)) and (field := _STRUCT_FIELD.match(row_type, start, token.start())):
-            columns.append(Column.from_description(field[2] or field[1].replace('""', '"'), field[3]))
-            start = token.end()
-    return [column for column in columns if not column.name.startswith("__tree_")]
+    return [column for column in parse_struct_type(row_type) if not column.name.startswith("__tree_")]

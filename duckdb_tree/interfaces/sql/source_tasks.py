@@ -27,7 +27,7 @@ _LEARNER_BY_FUNCTION = {
 
 def create_training_task(call: Call) -> Task:
     spec = _LEARNER_BY_FUNCTION[call.function]
-    options = Options.parse_arguments(call.arguments)
+    options = spec.parse_options(call.arguments, call.time_zone)
     if spec.is_stream:
         return _create_stream_task(
             spec.load_class().start_model(call.columns, _get_target(call), options, call.context)
@@ -51,14 +51,14 @@ def create_update_task(call: Call) -> Task:
 def create_cross_validation_task(call: Call) -> Task:
     from duckdb_tree.learners.cross_validation import CrossValidator  # training alone does not need prediction
 
-    validator = CrossValidator(call.arguments)
+    validator = CrossValidator(call.arguments, call.time_zone)
     if validator.options.group_by is not None:
         source = _create_grouped_source(call, validator.options, validator.learner)
 
         def validate_group(options: Options, dataset: BinnedDataset, context: ExecutionContext) -> Any:
             arguments = call.arguments | options.select_values(["class_weight", "task"])
             try:
-                return CrossValidator(arguments).validate_dataset(dataset, context, source.class_counts)
+                return CrossValidator(arguments, call.time_zone).validate_dataset(dataset, context, source.class_counts)
             except TooFewRowsError:
                 return FOLD_METRICS_SCHEMA.empty_table()
 

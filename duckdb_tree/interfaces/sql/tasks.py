@@ -41,6 +41,7 @@ class Call:
     context: ExecutionContext
     memory_limit: str  # DuckDB's setting
     temp_directory: str
+    time_zone: str
 
     def limit_memory(self, byte_count: int | None = None) -> None:
         """Set the size beyond which the context's allocations spill."""

@@ -60,6 +60,7 @@ def _open_job(
     thread_count: int,
     memory_limit: str,
     temp_directory: str,
+    time_zone: str,
 ) -> int:
     scope = _prepare_scope(scope_id, thread_count)
     call = Call(
@@ -71,6 +72,7 @@ def _open_job(
         context=scope.context,
         memory_limit=memory_limit,
         temp_directory=temp_directory,
+        time_zone=time_zone,
     )
     job = Job(scope, function)
     try:

@@ -1,8 +1,5 @@
 """Runs the phases of state.py: inside one kernel on this process's threads, or one at a time on a cluster."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from duckdb_tree.learners.boosting import fork_join
@@ -19,7 +16,7 @@ from duckdb_tree.learners.boosting.leaf_values import LeafSolver
 from duckdb_tree.learners.boosting.recorder import RecordedTrees, Recorder, concatenate_batches
 from duckdb_tree.learners.boosting.row_phases import run_row_phase
 from duckdb_tree.learners.boosting.row_state import BoostingRowState
-from duckdb_tree.learners.boosting.run_setup import NO_VALIDATION, RunSpec
+from duckdb_tree.learners.boosting.run_setup import RunSpec
 from duckdb_tree.learners.boosting.shard import BoostingShard, Shards
 from duckdb_tree.learners.boosting.split_search import GradientScratch, GradientSearch
 from duckdb_tree.learners.boosting.state import NODE_DTYPE, SAMPLE, SEARCH, STATUS_DTYPE, BlockSums, TreeState
@@ -51,7 +48,7 @@ class Booster:
         bin_count = count_global_bins(layout)
         category_count = int(layout["category_count"].max(initial=0))
 
-        shards.update_partitions(BoostingShard.start_run, spec)
+        shards.update_shards(BoostingShard.start_run, spec)
         self._rows: BoostingRowState | None = None  # on a cluster, the workers have them
         if isinstance(shards, BoostingShard):
             self._rows, self._sums = shards.get_run_state(spec.run_id)
@@ -95,7 +92,7 @@ class Booster:
         """float64 (round_count + 1,): the scaled validation loss after each number of rounds."""
         return self._coordinator.recorder.loss_sums[: self.round_count + 1]
 
-    def grow_rounds(self, round_count: int, report_rounds: Callable[[float], Any]) -> None:
+    def grow_rounds(self, round_count: int) -> None:
         """Continue until there are `round_count` rounds."""
         recorder = self._coordinator.recorder
         tree_count = round_count * self._spec.output_count
@@ -106,12 +103,14 @@ class Booster:
                 self._run_workers()
             else:
                 self._run_threads(self._rows)
-            report_rounds(stop_tree / self._spec.output_count)
-            if self._spec.validation_keys == NO_VALIDATION:  # other runs only select the number of rounds
-                self._batches.append(recorder.copy_batch())
+            self._batches.append(recorder.copy_batch())
 
-    def collect_trees(self) -> RecordedTrees:
-        return concatenate_batches(self._batches)
+    def collect_trees(self, round_count: int) -> RecordedTrees:
+        """Return the trees of the first rounds."""
+        nodes, splits, left_categories = concatenate_batches(self._batches)
+        tree_starts = np.append(np.flatnonzero(nodes["parent"] < 0), len(nodes))
+        node_count = tree_starts[round_count * self._spec.output_count]
+        return RecordedTrees(nodes[:node_count], splits[:node_count], left_categories)
 
     def _run_threads(self, rows: BoostingRowState) -> None:
         block_count = len(self._sums.totals)
@@ -127,7 +126,7 @@ class Booster:
         while is_running:
             self._context.raise_if_cancelled()
             tree = _copy_used_entries(self._tree)
-            results = self._shards.update_partitions(BoostingShard.run_phase, self._spec.run_id, tree)
+            results = self._shards.update_shards(BoostingShard.run_phase, self._spec.run_id, tree)
             for sums, values in zip(self._sums, results.arrays, strict=True):
                 used_corner = tuple(map(slice, values.shape))
                 sums[0][used_corner] = values

@@ -1,16 +1,16 @@
-"""Selects hyperparameters and a number of rounds by the loss on held-out rows."""
+"""Selects a candidate and a number of rounds by the loss on held-out rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from duckdb_tree.learners.boosting.hyperparameters import Hyperparameters
-from duckdb_tree.learners.boosting.run import Problem, Run
-from duckdb_tree.learners.boosting.run_setup import KeyRange
+from duckdb_tree.learners.boosting.problem import Problem
+from duckdb_tree.learners.boosting.run import FeatureView, Run
+from duckdb_tree.learners.boosting.run_setup import Validation
 from duckdb_tree.learners.boosting.shard import BoostingShard
-from duckdb_tree.learners.boosting.validation import choose_folds
 from duckdb_tree.limits import MAX_SELECTED_TREES
 from duckdb_tree.runtime.jit import Array
 
@@ -19,12 +19,21 @@ _MIN_ROUND_LIMIT = 200  # however many classes share MAX_SELECTED_TREES
 _MIN_FRACTION_OF_GAIN = 1e-4
 _MIN_FRACTION_OF_LOSS = 5e-3
 _REMAINING_GAIN_FACTOR = 1.5  # further rounds gain at most this many times what the last half of the rounds did
-_TYPICAL_ROUND_COUNT = 200  # for the progress
+
+
+class Candidate(NamedTuple):
+    parameters: Hyperparameters
+    view: FeatureView
+
+
+class Fold(NamedTuple):
+    validation: Validation
+    initial_scores_name: str | None = None
 
 
 @dataclass(frozen=True)
 class Selection:
-    parameters: Hyperparameters
+    candidate: Candidate
     losses: Array  # float64: the mean validation loss after each number of rounds, from 0
 
     @property
@@ -36,53 +45,58 @@ class Selection:
         return self.losses.item(self.round_count)
 
 
-def select_candidate(
-    problem: Problem, candidates: Sequence[Hyperparameters], report_progress: Callable[[float], None]
-) -> Selection:
+def select_candidate(problem: Problem, candidates: Sequence[Candidate], folds: Sequence[Fold]) -> Selection:
     """Validate one candidate after another. Each stops as soon as it cannot overtake the best so far."""
-    folds = choose_folds(problem.shards, problem.metadata.row_count, problem.options)
     selections: list[Selection] = []
-
-    def report_rounds(index: int, rounds: float) -> None:
-        report_progress((index + rounds / (rounds + _TYPICAL_ROUND_COUNT)) / len(candidates))
-
-    for index, parameters in enumerate(candidates):
+    for candidate in candidates:
         loss_to_beat = min((selection.loss for selection in selections), default=np.inf)
-        selections.append(_validate_candidate(problem, parameters, folds, loss_to_beat, partial(report_rounds, index)))
+        selections.append(_validate_candidate(problem, candidate, folds, loss_to_beat))
     return min(selections, key=lambda selection: selection.loss)
 
 
+def start_runs(problem: Problem, candidate: Candidate, folds: Sequence[Fold]) -> list[Run]:
+    return [
+        Run(
+            problem,
+            *candidate,
+            fold.validation,
+            initial_scores_name=fold.initial_scores_name,
+            run_id=index,
+            concurrent_run_count=len(folds) if _is_local(problem) else 1,
+        )
+        for index, fold in enumerate(folds)
+    ]
+
+
+def grow_runs(problem: Problem, runs: Sequence[Run], round_count: int) -> None:
+    cost = 1e6 * len(runs) if _is_local(problem) else 0
+    problem.context.parallel_map(lambda run: run.booster.grow_rounds(round_count), runs, cost)
+
+
+def _is_local(problem: Problem) -> bool:
+    """A cluster takes one command at a time."""
+    return isinstance(problem.shards, BoostingShard)
+
+
 def _validate_candidate(
-    problem: Problem,
-    parameters: Hyperparameters,
-    folds: list[KeyRange],
-    loss_to_beat: float,
-    report_rounds: Callable[[float], None],
+    problem: Problem, candidate: Candidate, folds: Sequence[Fold], loss_to_beat: float
 ) -> Selection:
     """Boost on all folds in lockstep, until their total validation loss stops falling."""
-    is_local = isinstance(problem.shards, BoostingShard)  # a cluster takes one command at a time
-    concurrent_run_count = len(folds) if is_local else 1
-    runs = [Run(problem, parameters, keys, index, concurrent_run_count) for index, keys in enumerate(folds)]
+    runs = start_runs(problem, candidate, folds)
     total_weight = sum(run.validation_weight for run in runs)
     max_round_count = max(MAX_SELECTED_TREES // len(runs[0].scaling.baseline), _MIN_ROUND_LIMIT)
-
-    def grow_folds(round_count: int) -> Array:
-        cost = 1e6 * concurrent_run_count if is_local else 0
-        problem.context.parallel_map(lambda run: run.booster.grow_rounds(round_count, report_rounds), runs, cost)
-        return sum(run.get_loss_sums() for run in runs) / total_weight
-
     round_count = 0
     last_improvement = 0
-    while round_count < min(last_improvement + parameters.early_stopping_rounds, max_round_count):
-        first_round = round_count + 1
-        round_count = min(last_improvement + parameters.early_stopping_rounds, max_round_count)
-        losses = grow_folds(round_count)
-        for index in range(first_round, round_count + 1):
+    while (stop := min(last_improvement + candidate.parameters.early_stopping_rounds, max_round_count)) > round_count:
+        grow_runs(problem, runs, stop)
+        losses = np.sum([run.get_loss_sums() for run in runs], axis=0) / total_weight
+        for index in range(round_count + 1, stop + 1):
             if losses[last_improvement] - losses[index] > _compute_tolerance(problem, losses[0], losses[index]):
                 last_improvement = index
+        round_count = stop
         if _extrapolate_loss(losses) > loss_to_beat:
             break
-    return Selection(parameters, losses)
+    return Selection(candidate, losses)
 
 
 def _compute_tolerance(problem: Problem, baseline_loss: float, loss: float) -> float:

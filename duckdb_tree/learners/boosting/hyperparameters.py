@@ -25,7 +25,7 @@ class Hyperparameters:
     random_thresholds: bool = False
 
 
-def list_candidates(options: Options, row_count: int, feature_count: int) -> list[Hyperparameters]:
+def list_candidates(options: Options, row_count: int) -> list[Hyperparameters]:
     """Return the settings that early stopping chooses among. Without it, the first is used.
 
     Deep trees suit clean targets, and shallow, randomized ones noisy targets.
@@ -38,17 +38,17 @@ def list_candidates(options: Options, row_count: int, feature_count: int) -> lis
         max_depth=min(max(round(math.log2(row_count / 75)), 6), 8),
     )
     shallow = replace(deep, l2_regularization=5.0, feature_fraction=0.3, max_depth=3, random_thresholds=True)
-    candidates = [_apply_options(defaults, options, row_count, feature_count) for defaults in (deep, shallow)]
+    candidates = [_apply_options(defaults, options, row_count) for defaults in (deep, shallow)]
     return list(dict.fromkeys(candidates))
 
 
-def _apply_options(defaults: Hyperparameters, options: Options, row_count: int, feature_count: int) -> Hyperparameters:
+def _apply_options(defaults: Hyperparameters, options: Options, row_count: int) -> Hyperparameters:
     if "max_leaves" in options.explicit_names:
         defaults = replace(defaults, max_depth=MAX_DEPTH)
     result = replace(defaults, **options.select_values([*options.explicit_names & vars(defaults).keys()]))
     return replace(
         result,
         row_fraction=min(result.row_fraction, MAX_PACKED_ROWS / 2 / row_count),
-        max_leaves=min(result.max_leaves, 2**result.max_depth, MAX_BOOSTED_LEAVES) if feature_count else 1,
+        max_leaves=min(result.max_leaves, 2**result.max_depth, MAX_BOOSTED_LEAVES),
         early_stopping_rounds=result.early_stopping_rounds or max(math.ceil(2.5 / result.learning_rate), 10),
     )

@@ -1,9 +1,8 @@
 """A run: one sequence of boosting rounds, with fixed hyperparameters and fixed training rows."""
 
-import functools
 import math
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,19 +12,15 @@ from duckdb_tree.learners.boosting.hyperparameters import Hyperparameters
 from duckdb_tree.learners.boosting.leaf_values import LeafSolver
 from duckdb_tree.learners.boosting.order_statistics import MAX_KEY, decode_doubles, encode_doubles, find_keys_at_ranks
 from duckdb_tree.learners.boosting.packed_histogram import count_packed_words
-from duckdb_tree.learners.boosting.run_setup import NO_VALIDATION, KeyRange, OutlierLimits, RunSpec
-from duckdb_tree.learners.boosting.shard import BoostingShard, Shards
+from duckdb_tree.learners.boosting.problem import Problem
+from duckdb_tree.learners.boosting.run_setup import NO_VALIDATION, RunFeatures, RunSpec, Validation
+from duckdb_tree.learners.boosting.shard import BoostingShard
 from duckdb_tree.learners.boosting.split_search import GradientSearch
 from duckdb_tree.learners.boosting.state import SumScales
-from duckdb_tree.learners.boosting.validation import find_outlier_limits
-from duckdb_tree.losses.base import LEAF_DTYPE, Loss, LossLeaves
-from duckdb_tree.options import Options
-from duckdb_tree.runtime.context import ExecutionContext
+from duckdb_tree.learners.boosting.time_axis import TimeUse, find_last_period
+from duckdb_tree.losses.base import LEAF_DTYPE, LossLeaves
 from duckdb_tree.runtime.jit import Array
 from duckdb_tree.runtime.numba_internals import bind_kernel
-from duckdb_tree.training.dataset import DatasetMetadata
-from duckdb_tree.training.objective.target import Target
-from duckdb_tree.training.splitting.monotone import resolve_monotone
 from duckdb_tree.training.splitting.types import SplitParameters, create_feature_layout
 
 _SUM_BITS = 60
@@ -37,25 +32,12 @@ _TOTAL_TOLERANCE = 0.002
 _MAX_TOTAL_ITERATIONS = 20
 
 
-@dataclass(frozen=True, kw_only=True)
-class Problem:
-    """What all runs of one training call share."""
+class FeatureView(NamedTuple):
+    """Which features a run may split on."""
 
-    shards: Shards
-    metadata: DatasetMetadata
-    target: Target
-    loss: Loss
-    options: Options
-    context: ExecutionContext
-
-    @functools.cached_property
-    def outlier_limits(self) -> OutlierLimits:
-        return find_outlier_limits(self.shards, self.target, self.metadata.row_count)
-
-    @functools.cached_property
-    def target_range(self) -> tuple[float, float]:
-        ranges = self.shards.query_partitions(BoostingShard.get_target_ranges) or [(0.0, 0.0)]
-        return min(low for low, _ in ranges), max(high for _, high in ranges)
+    time_use: TimeUse = TimeUse.FULL
+    has_learned: bool = True
+    has_raw_keys: bool = True
 
 
 class _TrainingTargets:
@@ -84,7 +66,7 @@ class _TrainingTargets:
         return limits.max_target - limits.min_target
 
     def find_quantile(self, fraction: float, above: float = -np.inf) -> float:
-        sum_weights = partial(self._problem.shards.query_partitions, BoostingShard.weigh_targets)
+        sum_weights = partial(self._problem.shards.query_shards, BoostingShard.weigh_targets)
         low_weight, total_weight = sum_weights(np.append(encode_doubles(np.array([above])), MAX_KEY))
         rank = low_weight + fraction * (total_weight - low_weight)
         return decode_doubles(find_keys_at_ranks(sum_weights, np.array([rank]))).item()
@@ -95,21 +77,27 @@ class Run:
         self,
         problem: Problem,
         parameters: Hyperparameters,
-        validation_keys: KeyRange = NO_VALIDATION,
+        view: FeatureView,
+        validation: Validation = NO_VALIDATION,
+        *,
+        initial_scores_name: str | None = None,
         run_id: int = 0,
         concurrent_run_count: int = 1,
     ) -> None:
         self._problem = problem
         target = problem.target
         limits = problem.outlier_limits
-        sums = problem.shards.query_partitions(BoostingShard.sum_statistics, validation_keys, limits.max_weight)
+        sums = problem.shards.query_shards(BoostingShard.sum_statistics, validation, limits.max_weight)
         self._training_sums = sums[0]
         self._targets = _TrainingTargets(problem, self._training_sums)
         self.scaling = problem.loss.fit_scaling(self._targets)
         self.validation_weight = sums[1, -1].item() / target.max_weight
 
         row_count = self._training_sums.item(target.row_count_index)
-        max_leaves = max(min(parameters.max_leaves, row_count // parameters.min_leaf_rows), 1)
+        features = self._select_features(view, validation)
+        self.binnings = features.list_binnings(problem.metadata.binnings)
+        self.learned_binnings = self.binnings[len(features.indices) :]
+        max_leaves = max(min(parameters.max_leaves, row_count // parameters.min_leaf_rows), 1) if self.binnings else 1
         settings = TreeSettings(
             max_depth=parameters.max_depth,
             max_leaves=max_leaves,
@@ -121,7 +109,9 @@ class Run:
         integer_scale = 2.0 ** (_SUM_BITS - problem.metadata.row_count.bit_length())
         self._spec = RunSpec(
             run_id=run_id,
-            validation_keys=validation_keys,
+            validation=validation,
+            features=features,
+            initial_scores_name=initial_scores_name,
             limits=limits,
             loss=problem.loss,
             scaling=self.scaling,
@@ -139,6 +129,10 @@ class Run:
     def get_loss_sums(self) -> Array:
         """Return the validation rows' weighted loss after each number of rounds, from 0."""
         return self.booster.loss_sums * (self.scaling.loss_unit / self.scaling.derivative_scale)
+
+    def save_scores(self, name: str) -> None:
+        """Keep the raw scores of all rows, for a later run to continue from."""
+        self._problem.shards.update_shards(BoostingShard.save_scores, self._spec.run_id, name)
 
     def fit_baseline(self) -> Array:
         """Return the baseline at which the predictions of the training rows have the total of their targets.
@@ -162,20 +156,39 @@ class Run:
 
     def _compute_mean_prediction(self, score_shifts: Array) -> Array:
         scales = self._spec.scales
-        sums = self._problem.shards.query_partitions(BoostingShard.sum_predictions, self._spec.run_id, score_shifts)
+        sums = self._problem.shards.query_shards(BoostingShard.sum_predictions, self._spec.run_id, score_shifts)
         total_weight = self._training_sums.item(self._problem.target.weight_index) * scales.weight
         scaled_means = sums / (scales.integer * scales.derivative * total_weight)
         return self.scaling.target_offset + self.scaling.target_unit * scaled_means
 
+    def _select_features(self, view: FeatureView, validation: Validation) -> RunFeatures:
+        problem = self._problem
+        binnings = problem.metadata.binnings
+        times = problem.time_axis.features if problem.time_axis else ()
+        omitted = set(times) if view.time_use == TimeUse.NONE else set()
+        if not view.has_raw_keys:
+            keys = {coded.column for coded in problem.metadata.coded_columns}
+            omitted.update(
+                index for index, binning in enumerate(binnings) if binning.categories and binning.column in keys
+            )
+        max_bins = {}
+        if view.time_use == TimeUse.LAST_PERIOD:
+            row_count = self._training_sums.item(problem.target.row_count_index)
+            fraction = row_count / problem.metadata.row_count if validation.is_by_time else 1.0
+            max_bins = {index: find_last_period(binnings[index], fraction) for index in times}
+        learned = problem.learned_features.fit_values(validation, self._training_sums) if view.has_learned else []
+        return RunFeatures([index for index in range(len(binnings)) if index not in omitted], max_bins, learned)
+
     def _create_search(self, parameters: Hyperparameters, mean_weight: float) -> GradientSearch:
         problem = self._problem
-        layout = create_feature_layout(problem.metadata.binnings)
+        layout = create_feature_layout(self.binnings)
+        indices = self._spec.features.indices
         scales = self._spec.scales
         penalty_unit = self.scaling.penalty_unit * mean_weight * scales.weight * scales.derivative
         return GradientSearch(
             parameters=SplitParameters.from_options(problem.target, min_leaf_rows=parameters.min_leaf_rows),
             feature_layout=layout,
-            directions=resolve_monotone(problem.options, problem.metadata),
+            directions=problem.select_directions(indices, len(layout) - len(indices)),
             features_per_split=math.ceil(parameters.feature_fraction * len(layout)),
             l2_regularization=parameters.l2_regularization * penalty_unit,
             candidate_count=_RANDOM_THRESHOLD_COUNT if parameters.random_thresholds else _THRESHOLD_CANDIDATE_COUNT,

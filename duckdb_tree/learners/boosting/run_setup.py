@@ -13,13 +13,37 @@ from duckdb_tree.losses.base import Loss, LossRows, Scaling
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.jit import Array
 from duckdb_tree.runtime.numba_internals import bind_kernel
+from duckdb_tree.training.binning.feature_binning import FeatureBinning
 from duckdb_tree.training.dataset import BinnedDataset
+from duckdb_tree.training.derivation.cross_fitting import LearnedValues
+from duckdb_tree.training.derivation.target_sums import RowIds
 from duckdb_tree.training.histogram.bundles import Bundles
 from duckdb_tree.training.splitting.types import create_feature_layout
 
-type KeyRange = tuple[int, int]  # the first and the last fold key of the validation rows
-NO_VALIDATION = 1, 0
 _MIN_CELLS_PER_BLOCK = 40_000
+
+
+class Validation(NamedTuple):
+    """The validation rows of a run: those whose fold key, or time key, is in a closed range."""
+
+    is_by_time: bool
+    first_key: int
+    last_key: int
+
+
+NO_VALIDATION = Validation(False, 1, 0)
+
+
+class RunFeatures(NamedTuple):
+    """A run has some of the dataset's features, and then the learned ones."""
+
+    indices: list[int]
+    max_bins: dict[int, int]  # by index; the higher bins of values are merged into this one
+    learned: list[LearnedValues]
+
+    def list_binnings(self, dataset_binnings: list[FeatureBinning]) -> list[FeatureBinning]:
+        learned_binnings = [binning for values in self.learned for binning in values.binnings]
+        return [*(dataset_binnings[index] for index in self.indices), *learned_binnings]
 
 
 class OutlierLimits(NamedTuple):
@@ -33,7 +57,9 @@ class OutlierLimits(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class RunSpec:
     run_id: int  # a run replaces those with the same or a higher id
-    validation_keys: KeyRange
+    validation: Validation
+    features: RunFeatures
+    initial_scores_name: str | None  # of saved scores, from which the run continues
     limits: OutlierLimits
     loss: Loss
     scaling: Scaling
@@ -66,6 +92,9 @@ class RunRows(NamedTuple):
     validation_rows: Array
     weights: Array  # int64 (row_count,), or empty
     row_seeds: Array  # int64 (row_count,)
+    folds: Array  # uint8 (row_count,): for cross-fitting, if there are learned features
+    row_ids: list[RowIds]  # for each of the learned values
+    initial_scores: Array | None  # float64 (output_count, row_count): raw scores
 
 
 def create_row_state(
@@ -82,11 +111,11 @@ def create_row_state(
             return array
         return array.take(order, -1, allocate((*array.shape[:-1], row_count), array.dtype), "clip")
 
-    layout = create_feature_layout(dataset.binnings)
+    layout = create_feature_layout(spec.features.list_binnings(dataset.binnings))
     max_bin_count = int(layout["bin_count"].max(initial=1))
     block_count = max(1, min(thread_count, training_count * len(layout) // _MIN_CELLS_PER_BLOCK))
     bundles = Bundles.from_layout(layout, training_count // block_count)
-    binned_features = reorder_rows(dataset.binned_features)
+    binned_features = _gather_features(spec.features, rows, order, context)
     row_major = create_packed_rows(bundles, binned_features, training_count, context)
 
     weights = reorder_rows(rows.weights)
@@ -96,6 +125,9 @@ def create_row_state(
     statistics = dataset.row_statistics
     labels = reorder_rows(statistics.labels)[:row_count]
     loss_rows = _create_loss_rows(spec, labels, reorder_rows(statistics.target_values), training_count, context)
+    if rows.initial_scores is not None:
+        loss_rows.scores[:] = reorder_rows(rows.initial_scores)
+        spec.scaling.convert_raw_scores(loss_rows.scores)
     leaf_dtype = np.uint8 if spec.max_leaves <= 256 else np.uint16
     state = BoostingRowState(
         scales=spec.scales,
@@ -119,6 +151,30 @@ def create_row_state(
         flag_scratch=np.empty((block_count, max(TILE_ROWS, max_bin_count)), np.uint8),
     )
     return state, spec.allocate_sums(block_count, bundles.histogram_width, context)
+
+
+def _gather_features(features: RunFeatures, rows: RunRows, order: Array, context: ExecutionContext) -> Array:
+    """Return the bins of the run's features, with the rows in `order`."""
+    dataset = rows.dataset
+    feature_count = len(features.indices) + sum(len(values.binnings) for values in features.learned)
+    is_whole_dataset = feature_count == len(features.indices) == len(dataset.binnings) and not features.max_bins
+    if is_whole_dataset and not len(rows.validation_rows):
+        return dataset.binned_features
+    out = context.allocate_array((feature_count, len(order)), dataset.binned_features.dtype)
+
+    def gather_feature(position: int) -> None:
+        index = features.indices[position]
+        bins = dataset.binned_features[index].take(order, out=out[position], mode="clip")
+        if index in features.max_bins:
+            is_value = bins < len(dataset.binnings[index].max_values)
+            np.minimum(bins, features.max_bins[index], out=bins, where=is_value)
+
+    context.parallel_map(gather_feature, range(len(features.indices)), out.size)
+    first_position = len(features.indices)
+    for values, row_ids in zip(features.learned, rows.row_ids, strict=True):
+        values.bin_rows(row_ids, order, rows.folds, out[first_position : first_position + len(values.binnings)])
+        first_position += len(values.binnings)
+    return out
 
 
 def _divide_into_blocks(training_count: int, row_count: int, block_count: int) -> Array:

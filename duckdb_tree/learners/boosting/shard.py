@@ -7,10 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from duckdb_tree.data.column_roles import FOLD, ORDER
 from duckdb_tree.learners.boosting.order_statistics import SortedColumn
 from duckdb_tree.learners.boosting.row_phases import run_block
 from duckdb_tree.learners.boosting.row_state import BoostingRowState
-from duckdb_tree.learners.boosting.run_setup import KeyRange, RunRows, RunSpec, create_row_state
+from duckdb_tree.learners.boosting.run_setup import RunRows, RunSpec, Validation, create_row_state
 from duckdb_tree.learners.boosting.state import LEAVES, ROOT, SPLIT, BlockSums, TreeState
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.cpus import get_cpu_count
@@ -18,9 +19,10 @@ from duckdb_tree.runtime.hashing import update_hashes
 from duckdb_tree.runtime.jit import Array, jit_kernel
 from duckdb_tree.runtime.sorting import to_sort_key
 from duckdb_tree.training.dataset import BinnedDataset
+from duckdb_tree.training.derivation.target_sums import ALL_FOLDS, FOLD_COUNT, CodeIndices, RowIds, TargetSums
 from duckdb_tree.training.growth.sampling import compute_row_seeds, find_selected_rows
 from duckdb_tree.training.objective.target import accumulate_node_sums
-from duckdb_tree.training.splitting.types import count_global_bins, create_feature_layout
+from duckdb_tree.training.splitting.types import count_global_bins
 
 _SCORES_PER_BATCH = 1 << 18
 
@@ -28,9 +30,9 @@ _SCORES_PER_BATCH = 1 << 18
 class Shards(Protocol):
     """Calls a method of `BoostingShard` on every shard, and returns the sum of the results."""
 
-    def query_partitions(self, method: Callable[..., Any], *arguments: Any) -> Any: ...
+    def query_shards(self, method: Callable[..., Any], *arguments: Any) -> Any: ...
 
-    def update_partitions(self, method: Callable[..., Any], *arguments: Any) -> Any:
+    def update_shards(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """For a method that changes the shard."""
 
 
@@ -45,37 +47,40 @@ class PhaseResult:
 
 
 class BoostingShard:
-    """Each row has an int64 fold key, and the validation rows of a run are a range of keys.
+    """Each row has two int64 keys, and the validation rows of a run are a range of either.
 
-    The keys sort as the values of `order_by` do, or are hashes of those of `fold_by`, or are random.
+    A fold key is a hash of the value of `fold_by`, or is random. A time key sorts as `order_by`, or as the time axis.
     """
 
-    def __init__(self, dataset: BinnedDataset, seed: int, is_ordered: bool, context: ExecutionContext) -> None:
+    def __init__(self, dataset: BinnedDataset, seed: int, time_feature: int | None, context: ExecutionContext) -> None:
         self._dataset = dataset
         self._context = context
         self._runs: dict[int, tuple[RunSpec, BoostingRowState, BlockSums]] = {}
+        self._row_ids: dict[CodeIndices, RowIds] = {}
+        self._saved_scores: dict[str, Array] = {}  # float64 (output_count, row_count): raw scores, by name
         statistics = dataset.row_statistics
         row_hashes = context.copy_array(dataset.row_hashes)
         update_hashes(statistics.target_values, row_hashes)
-        update_hashes(dataset.group_hashes, row_hashes)
+        for values in dataset.auxiliary_values.values():
+            update_hashes(values, row_hashes)
         self._row_seeds = compute_row_seeds(replace(dataset, row_hashes=row_hashes), seed, context)
         self._fold_keys = self._row_seeds
-        if len(dataset.group_hashes):
+        if FOLD in dataset.auxiliary_roles:
             self._fold_keys = row_hashes
             self._fold_keys[:] = seed
-            fill_keys = _convert_to_sort_keys if is_ordered else update_hashes
-            fill_keys(dataset.group_hashes, self._fold_keys)
+            update_hashes(dataset.auxiliary_values[FOLD], self._fold_keys)
+        self._time_keys = self._compute_time_keys(time_feature)
         self._weights = np.empty(0, np.int64)
         if statistics.quantized_values.shape[1] > 1:
             self._weights = context.copy_array(statistics.quantized_values[:, 1])
 
-    def query_partitions(self, method: Callable[..., Any], *arguments: Any) -> Any:
+    def query_shards(self, method: Callable[..., Any], *arguments: Any) -> Any:
         return method(self, *arguments)
 
-    update_partitions = query_partitions
+    update_shards = query_shards
 
-    def count_fold_keys(self, max_keys: Array) -> Array:
-        return self._sorted_fold_keys.count_rows(max_keys)
+    def count_keys(self, is_by_time: bool, max_keys: Array) -> Array:
+        return (self._sorted_time_keys if is_by_time else self._sorted_fold_keys).count_rows(max_keys)
 
     def count_targets(self, max_keys: Array) -> Array:
         return self._sorted_targets.count_rows(max_keys)
@@ -90,18 +95,32 @@ class BoostingShard:
         values = self._dataset.row_statistics.target_values
         return [(float(values.min()), float(values.max()))] if len(values) else []
 
-    def sum_statistics(self, validation_keys: KeyRange, max_weight: int) -> Array:
+    def sum_statistics(self, validation: Validation, max_weight: int) -> Array:
         """Return int64 (role, statistic_count + 1) sums. The last is that of the weights, clipped to `max_weight`."""
         assert self._dataset.target
         sums = np.zeros((2, self._dataset.target.statistic_count + 1), np.int64)
-        for role_sums, rows in zip(sums, self._find_rows_by_role(validation_keys), strict=True):
+        for role_sums, rows in zip(sums, self._find_rows_by_role(validation), strict=True):
             accumulate_node_sums(self._dataset.row_statistics, rows, role_sums[:-1])
             role_sums[-1] = _sum_clipped_weights(self._weights, rows, max_weight) if len(self._weights) else len(rows)
         return sums
 
+    def sum_targets(self, code_indices: CodeIndices, validation: Validation, score_by_label: Array) -> TargetSums:
+        folds = self._assign_folds(validation)
+        return self._get_row_ids(code_indices).sum_targets(self._dataset.row_statistics, folds, score_by_label)
+
     def start_run(self, spec: RunSpec) -> int:
         self._runs = {run_id: run for run_id, run in self._runs.items() if run_id < spec.run_id}
-        rows = RunRows(self._dataset, *self._find_rows_by_role(spec.validation_keys), self._weights, self._row_seeds)
+        training_rows, validation_rows = self._find_rows_by_role(spec.validation)
+        rows = RunRows(
+            dataset=self._dataset,
+            training_rows=training_rows,
+            validation_rows=validation_rows,
+            weights=self._weights,
+            row_seeds=self._row_seeds,
+            folds=self._assign_folds(spec.validation) if spec.features.learned else np.empty(0, np.uint8),
+            row_ids=[self._get_row_ids(values.code_indices) for values in spec.features.learned],
+            initial_scores=self._saved_scores[spec.initial_scores_name] if spec.initial_scores_name else None,
+        )
         # Idle threads spin, so there are no more of them than cores.
         thread_count = min(self._context.thread_count // spec.concurrent_run_count, get_cpu_count())
         self._runs[spec.run_id] = spec, *create_row_state(spec, rows, thread_count, self._context)
@@ -119,9 +138,20 @@ class BoostingShard:
         status = tree.status[0]
         histogram_count = status["pending_count"] if status["phase"] in (ROOT, SPLIT) else 0
         leaf_count = status["split_count"] + 1 if status["phase"] == LEAVES else 0
-        bin_count = count_global_bins(create_feature_layout(self._dataset.binnings))
+        bin_count = count_global_bins(rows.feature_layout)
         histograms = sums.histograms[:, :histogram_count, : status["word_count"], :bin_count]
         return PhaseResult([array.sum(axis=0) for array in (sums.totals, histograms, sums.leaf_sums[:, :leaf_count])])
+
+    def save_scores(self, run_id: int, name: str) -> int:
+        """Keep the raw scores that a run has reached, in the order of the dataset."""
+        spec, rows, _ = self._runs[run_id]
+        scores = rows.loss_rows.scores
+        saved = self._saved_scores[name] = self._context.allocate_array(scores.shape, np.float64)
+        training_rows, validation_rows = self._find_rows_by_role(spec.validation)
+        saved[:, training_rows] = scores[:, : len(training_rows)]
+        saved[:, validation_rows] = scores[:, len(training_rows) :]
+        spec.scaling.restore_raw_scores(saved)
+        return 0
 
     def sum_predictions(self, run_id: int, score_shifts: Array) -> Array:
         """Return int64 (output_count,): the weighted sum of the predictions, if each score were shifted.
@@ -148,6 +178,15 @@ class BoostingShard:
         return SortedColumn.from_integers(self._fold_keys, self._context)
 
     @functools.cached_property
+    def _sorted_time_keys(self) -> SortedColumn:
+        return SortedColumn.from_integers(self._time_keys, self._context)
+
+    @functools.cached_property
+    def _cross_fitting_folds(self) -> Array:
+        """The low bits of the fold keys keep the rows of one `fold_by` value together."""
+        return (self._fold_keys.view(np.uint8)[::8] % FOLD_COUNT).astype(np.uint8)
+
+    @functools.cached_property
     def _sorted_targets(self) -> SortedColumn:
         return SortedColumn.from_doubles(self._dataset.row_statistics.target_values, self._weights, self._context)
 
@@ -155,9 +194,32 @@ class BoostingShard:
     def _sorted_weights(self) -> SortedColumn:
         return SortedColumn.from_integers(self._weights, self._context)
 
-    def _find_rows_by_role(self, validation_keys: KeyRange) -> tuple[Array, Array]:
-        first_key, last_key = validation_keys
-        is_validation_row = (self._fold_keys >= first_key) & (self._fold_keys <= last_key)
+    def _compute_time_keys(self, time_feature: int | None) -> Array:
+        dataset = self._dataset
+        if ORDER not in dataset.auxiliary_roles and time_feature is None:
+            return np.empty(0, np.int64)
+        keys = self._context.allocate_array(dataset.row_count, np.int64)
+        if ORDER in dataset.auxiliary_roles:
+            _convert_to_sort_keys(dataset.auxiliary_values[ORDER], keys)
+        elif time_feature is not None:
+            keys[:] = dataset.binned_features[time_feature, : dataset.row_count]
+            keys[keys == len(dataset.binnings[time_feature].max_values)] = -1  # a missing time is the earliest
+        return keys
+
+    def _get_row_ids(self, code_indices: CodeIndices) -> RowIds:
+        if code_indices not in self._row_ids:
+            self._row_ids[code_indices] = RowIds.from_codes(self._dataset.codes, code_indices)
+        return self._row_ids[code_indices]
+
+    def _assign_folds(self, validation: Validation) -> Array:
+        return np.where(self._select_validation_rows(validation), np.uint8(ALL_FOLDS), self._cross_fitting_folds)
+
+    def _select_validation_rows(self, validation: Validation) -> Array:
+        keys = self._time_keys if validation.is_by_time else self._fold_keys
+        return (keys >= validation.first_key) & (keys <= validation.last_key)
+
+    def _find_rows_by_role(self, validation: Validation) -> tuple[Array, Array]:
+        is_validation_row = self._select_validation_rows(validation)
         training_rows = find_selected_rows(~is_validation_row, self._context)
         return training_rows, find_selected_rows(is_validation_row, self._context)
 

@@ -5,11 +5,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from duckdb_tree.errors import Argument, TreeError
 from duckdb_tree.learners.boosting.order_statistics import MAX_KEY, MIN_KEY, decode_doubles, find_keys_at_ranks
-from duckdb_tree.learners.boosting.run_setup import KeyRange, OutlierLimits
+from duckdb_tree.learners.boosting.run_setup import OutlierLimits, Validation
 from duckdb_tree.learners.boosting.shard import BoostingShard, Shards
-from duckdb_tree.options import Options
 from duckdb_tree.training.objective.target import Target
 
 _MAX_FOLD_COUNT = 5
@@ -19,15 +17,15 @@ _ROWS_PER_OUTLIER = 200
 _MAX_OUTLIER_COUNT = 4
 
 
-def choose_folds(shards: Shards, row_count: int, options: Options) -> list[KeyRange]:
-    """Return the validation rows of each fold. Equal keys stay together, and no fold has all rows."""
+def choose_folds(shards: Shards, row_count: int, is_by_time: bool) -> list[Validation]:
+    """Return the validation rows of each fold. Equal keys stay together, so there is none if all are equal."""
     fold_size = min(row_count / _MAX_FOLD_COUNT, _MAX_VALIDATION_ROWS)
     fold_count = min(max(round(_SUFFICIENT_VALIDATION_ROWS / fold_size), 1), _MAX_FOLD_COUNT)
-    if options.order_by:
+    if is_by_time:
         fold_count = 1  # an earlier fold would be validated by a model of later rows
 
     # The folds are counted from the last row backwards. A boundary is the last key before a fold.
-    count_rows = partial(shards.query_partitions, BoostingShard.count_fold_keys)
+    count_rows = partial(shards.query_shards, BoostingShard.count_keys, is_by_time)
     ranks = (row_count - fold_size * np.arange(1, fold_count + 1)).round()
     boundaries = find_keys_at_ranks(count_rows, ranks)
     boundaries[ranks == 0] = MIN_KEY
@@ -35,16 +33,11 @@ def choose_folds(shards: Shards, row_count: int, options: Options) -> list[KeyRa
     boundaries = np.append(boundaries, MAX_KEY)
 
     boundary_by_rank = dict(zip(count_rows(boundaries).tolist(), boundaries.tolist(), strict=True))
-    folds = [
-        (boundary_by_rank[start] + 1, boundary_by_rank[stop])
+    return [
+        Validation(is_by_time, boundary_by_rank[start] + 1, boundary_by_rank[stop])
         for start, stop in pairwise(sorted(boundary_by_rank))
         if stop - start < row_count
     ]
-    if not folds:
-        name = "order_by" if options.order_by else "fold_by"
-        reason = t"early stopping needs at least 2 distinct values in {Argument(name)}, but there is 1"
-        raise TreeError(reason, t"omit {Argument(name)}, or pass {Argument('trees')}")
-    return folds
 
 
 def find_outlier_limits(shards: Shards, target: Target, row_count: int) -> OutlierLimits:
@@ -53,10 +46,10 @@ def find_outlier_limits(shards: Shards, target: Target, row_count: int) -> Outli
     ranks = np.array([1 + outlier_count, row_count - outlier_count])
     limits = OutlierLimits(-np.inf, np.inf, target.max_weight)
     if target.is_regression:
-        keys = find_keys_at_ranks(partial(shards.query_partitions, BoostingShard.count_targets), ranks)
+        keys = find_keys_at_ranks(partial(shards.query_shards, BoostingShard.count_targets), ranks)
         min_target, max_target = decode_doubles(keys).tolist()
         limits = limits._replace(min_target=min_target, max_target=max_target)
     if target.is_weighted:
-        weights = find_keys_at_ranks(partial(shards.query_partitions, BoostingShard.count_weights), ranks)
+        weights = find_keys_at_ranks(partial(shards.query_shards, BoostingShard.count_weights), ranks)
         limits = limits._replace(max_weight=weights.item(1))
     return limits

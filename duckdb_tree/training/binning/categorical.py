@@ -13,12 +13,20 @@ HIGH_CARDINALITY = 100  # with more categories, one that occurs once is treated 
 
 
 def fit_categorical_bins(
-    column: Column, statistics: Record, values: pa.Array, row_counts: Array, max_categories: int | None
+    column: Column,
+    statistics: Record,
+    values: pa.Array,
+    row_counts: Array,
+    max_categories: int | None,
+    is_storable: Array | bool = True,
 ) -> FeatureBinning:
-    """Keep at most `max_categories` of the distinct `values`, by `row_counts`, and pool the rest as infrequent."""
+    """Keep at most `max_categories` of the distinct `values`, by `row_counts`, and pool the rest as infrequent.
+
+    Those that are not `is_storable` are pooled too.
+    """
     category_count = int(np.count_nonzero(row_counts))
     min_rows = 2 if max_categories is not None and category_count > HIGH_CARDINALITY else 1
-    candidates = (row_counts >= min_rows).nonzero()[0]
+    candidates = ((row_counts >= min_rows) & is_storable).nonzero()[0]
     sort_keys = values if len(candidates) == len(values) else values.take(candidates)
     if pa.types.is_interval(values.type):
         sort_keys = pa.array(format_values(sort_keys, column), pa.string())

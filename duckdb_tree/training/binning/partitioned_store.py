@@ -13,7 +13,7 @@ from duckdb_tree.errors import TreeError
 from duckdb_tree.limits import MAX_ROWS
 from duckdb_tree.runtime.arrays import concatenate_records
 from duckdb_tree.runtime.context import ExecutionContext
-from duckdb_tree.runtime.hashing import combine_hash_float
+from duckdb_tree.runtime.hashing import update_hashes
 from duckdb_tree.runtime.jit import Array, jit_kernel
 from duckdb_tree.training.binning.feature_binning import FeatureBinning
 from duckdb_tree.training.binning.quantile_sketch import BUCKET_DTYPE, QuantileSketch
@@ -36,6 +36,9 @@ class StatisticsSource(Protocol):
     def count_categories(self, column_index: int) -> tuple[pa.Array, Array]:
         """Return a column's categories, in arbitrary order, and their int64 (category_count,) row counts."""
 
+    def count_numbers(self, column_index: int) -> tuple[pa.Array, Array]:
+        """As `count_categories`, for the distinct values of a numerical column."""
+
     def sample_values(self, column_index: int, modulus: int) -> tuple[Array, int]:
         """Return a numerical column's distinct values whose hash is a multiple of `modulus`, and their row count."""
 
@@ -48,7 +51,8 @@ class PartitionedColumnStore:
         self.skipped_row_count = sum(store.skipped_row_count for store in stores)
         if self.row_count > MAX_ROWS:
             raise TreeError(f"there are over {MAX_ROWS:,} rows, the limit for one machine", "use a sample or a cluster")
-        self._stores, self._context = stores, context
+        self._stores = stores
+        self._context = context
 
     @functools.cached_property
     def segments(self) -> Array:
@@ -71,11 +75,19 @@ class PartitionedColumnStore:
             counts.append((values, buckets["row_count"][1 : len(values) + 1]))
         return merge_category_counts(counts)
 
+    def count_numbers(self, column_index: int) -> tuple[pa.Array, Array]:
+        values = self.read_values(column_index)
+        values.sort()
+        values = values[: values.searchsorted(np.nan)]
+        starts = np.flatnonzero(np.append(True, values[1:] != values[:-1])[: len(values)])
+        return pa.array(values[starts]), np.diff(starts, append=len(values))
+
     def sample_values(self, column_index: int, modulus: int) -> tuple[Array, int]:
         samples = []
         for store in self._stores:
             for values in store.iter_batches(column_index):
-                _update_hashes(values, hashes := np.zeros(len(values), np.int64))
+                hashes = np.zeros(len(values), np.int64)
+                update_hashes(values, hashes)
                 sampled_values = values[hashes % modulus == 0]
                 samples.append((np.unique(sampled_values), len(sampled_values)))
         return merge_value_samples(*samples)
@@ -86,13 +98,34 @@ class PartitionedColumnStore:
             binning.sketch.bin_values(self.segments[column_index], binning.bin_by_bucket, out)
             return
         for store in self._stores:  # each has its own category indices
-            values, infrequent_bin = store.get_categories(column_index), len(binning.categories)
+            values = store.get_categories(column_index)
+            infrequent_bin = len(binning.categories)
             sketch = _create_category_sketch(len(values))
             bin_by_bucket = np.full(sketch.bucket_count, binning.bin_count - 1, np.uint16)
             bins = pc.index_in(values, binning.category_values)
             bin_by_bucket[1 : len(values) + 1] = bins.fill_null(infrequent_bin) if bins.null_count else bins
             sketch.bin_values(store.get_segments(column_index), bin_by_bucket, out)
             out = out[store.row_count :]
+
+    def encode_column(self, column_index: int, is_categorical: bool, values: pa.Array, out: Array) -> None:
+        """Write each row's index in the ascending `values`, or -1, to int32 (row_count,) `out`."""
+        for store, start in self.list_stores():
+            if is_categorical:
+                categories = store.get_categories(column_index).cast(values.type, safe=False)
+                code_by_category = np.append(pc.index_in(categories, values).fill_null(-1), -1)
+            for batch in store.iter_batches(column_index):
+                if is_categorical:
+                    codes = code_by_category[np.nan_to_num(batch, nan=-1).astype(np.int64)]
+                else:
+                    codes = values.to_numpy().searchsorted(batch).clip(max=len(values) - 1)
+                    codes[values.to_numpy()[codes] != batch] = -1
+                out[start : start + len(batch)] = codes
+                start += len(batch)
+
+    def list_stores(self) -> list[tuple[ColumnStore, int]]:
+        """Return each store, and the index of its first row."""
+        starts = np.cumsum([0, *(store.row_count for store in self._stores[:-1])]).tolist()
+        return list(zip(self._stores, starts, strict=True))
 
     def read_values(self, column_index: int) -> Array:
         """Return a numerical column as float64 (row_count,)."""
@@ -116,7 +149,7 @@ class PartitionedColumnStore:
                 self._context.raise_if_cancelled()
                 offset = starts[store_index]
                 for values in self._stores[store_index].iter_batches(column_index):
-                    _update_hashes(values, hashes[offset : offset + len(values)])
+                    update_hashes(values, hashes[offset : offset + len(values)])
                     offset += len(values)
 
         self._context.parallel_map(hash_store, range(len(self._stores)), self.row_count * len(column_indices))
@@ -167,9 +200,3 @@ def _create_category_sketch(category_count: int) -> QuantileSketch:
 def _unpack_columns(segments: Array, out: Array) -> None:
     for column in range(len(out)):
         unpack_segments(segments[column], out[column])
-
-
-@jit_kernel
-def _update_hashes(values: Array, hashes: Array) -> None:
-    for row in range(len(values)):
-        hashes[row] = combine_hash_float(hashes[row], values[row])

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from duckdb_tree.data.column_roles import FOLD
 from duckdb_tree.evaluation.folds import assign_group_folds, assign_stratified_folds
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.hashing import combine_hash, combine_hash_float
@@ -90,7 +91,7 @@ def assign_folds(
         hashes = context.allocate_array(row_count, np.float64)
         sort_keys = context.allocate_array(row_count, np.int64)
         hashes[:] = 0
-        _hash_values(dataset.group_hashes[None], np.empty((row_count, 0), np.int64), seed, 0, hashes)
+        _hash_values(dataset.auxiliary_values[FOLD][None], np.empty((row_count, 0), np.int64), seed, 0, hashes)
         sort_rows(hashes, sort_keys)
         assign_group_folds(sort_keys, fold_count, folds)
     else:

@@ -88,17 +88,21 @@ def quantize_target(
     `statistics` has the COLUMN_STATISTICS_DTYPE records of the target and of the weight column, if there is one.
     Return the target with its scales, and `DatasetMetadata.target_summary`.
     """
-    total_weight, factors = row_count, np.ones(target.target_count)
+    total_weight = row_count
+    factors = np.ones(target.target_count)
     if target.is_weighted:
         class_totals = np.ones(target.target_count)
-        # Balancing needs the class totals of a first pass without it.
-        for class_weight in [None] * (options.class_weight == "balanced") + [options.class_weight]:
+        class_weight_by_pass = [options.class_weight]
+        if options.class_weight == "balanced":  # it needs the class totals of a first pass without it
+            class_weight_by_pass.insert(0, None)
+        for class_weight in class_weight_by_pass:
             factors = compute_class_factors(class_weight, target, class_totals)
             weight_quantizer = WeightQuantizer.from_statistics(weight_column, statistics[-1], factors, row_count)
             divisor = int(np.gcd.reduce(map_partitions(RowStatisticsBuilder.quantize_weights, weight_quantizer)))
             results = map_partitions(RowStatisticsBuilder.divide_weights, divisor, target.target_count)
             totals, max_weights = zip(*results, strict=True)
-            class_totals, total_weight = np.sum(totals, axis=0).astype(np.float64), int(np.sum(totals))
+            class_totals = np.sum(totals, axis=0).astype(np.float64)
+            total_weight = int(np.sum(totals))
         target = replace(target, weight_scale=divisor / weight_quantizer.multiplier, max_weight=max(max_weights))
     if target.is_regression:
         target = _quantize_values(target, statistics[0], total_weight, row_count, options, map_partitions)
@@ -121,7 +125,8 @@ def _quantize_values(
     check_regression_target(target.column, target_statistics, options)
     quantizer = TargetQuantizer.from_statistics(target.column, target_statistics, total_weight)
     precision_loss_count = sum(map_partitions(RowStatisticsBuilder.quantize_values, quantizer))
-    low, high = target_statistics["min_value"], target_statistics["max_value"]
+    low = target_statistics["min_value"]
+    high = target_statistics["max_value"]
     if 2 * precision_loss_count > row_count and low < high and create_loss(vars(options), 0).predicts_mean:
         unweighted_count = sum(map_partitions(RowStatisticsBuilder.count_imprecise_values, quantizer))
         if options.weight and 2 * unweighted_count <= row_count:
@@ -136,7 +141,8 @@ def _quantize_values(
             f"{row_count:,} values lose precision in {VALUE_BITS}-bit fixed point",
             "remove the outliers, or predict the target's logarithm",
         )
-    scale, value_range = quantizer.step * quantizer.divisor, math.ldexp(quantizer.step, VALUE_BITS)
+    scale = quantizer.step * quantizer.divisor
+    value_range = math.ldexp(quantizer.step, VALUE_BITS)
     return replace(target, offset=quantizer.offset, scale=scale, value_range=value_range)
 
 

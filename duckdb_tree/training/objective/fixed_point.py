@@ -26,10 +26,12 @@ class TargetQuantizer:
 
     @classmethod
     def from_statistics(cls, column: Column, statistics: Record, total_weight: int) -> TargetQuantizer:
-        low, high = float(statistics["min_value"]), float(statistics["max_value"])
+        low = float(statistics["min_value"])
+        high = float(statistics["max_value"])
         if not -_MAX_MAGNITUDE <= low <= high <= _MAX_MAGNITUDE or 0 < high - low < 1 / _MAX_MAGNITUDE:
             raise _create_range_error(column)
-        step, midpoint = math.ldexp(1, math.frexp(high - low)[1] - VALUE_BITS), low / 2 + high / 2
+        step = math.ldexp(1, math.frexp(high - low)[1] - VALUE_BITS)
+        midpoint = low / 2 + high / 2
         divisor = 2.0 ** max(0, VALUE_BITS + total_weight.bit_length() - _SUM_BITS)
         return cls(column, midpoint - math.remainder(midpoint, step), step, divisor)
 

@@ -123,7 +123,8 @@ def accumulate_row(quantized_values: Array, row: int, label: int, histogram: Arr
 @jit_kernel
 def accumulate_node_sums(row_statistics: RowStatistics, rows: Array, node_sums: Array) -> None:
     """Add the terms of the row indices `rows` to int64 (statistic_count,) `node_sums`."""
-    labels, quantized_values = row_statistics.labels, row_statistics.quantized_values
+    labels = row_statistics.labels
+    quantized_values = row_statistics.quantized_values
     for row in rows:
         for term in range(max(quantized_values.shape[1], 1)):  # all but the row count
             statistic, increment = get_row_term(quantized_values, row, labels[row], term, len(node_sums))

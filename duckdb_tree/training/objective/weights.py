@@ -40,7 +40,8 @@ class WeightQuantizer:
             raise _create_product_error(column, high, class_factors.max())
         if low * class_factors.min() < 1 / _MAX_WEIGHT:
             raise _create_product_error(column, low, class_factors.min())
-        low, high = low * class_factors.min(), high * class_factors.max()
+        low = low * class_factors.min()
+        high = high * class_factors.max()
         max_multiplier = _MAX_TOTAL_WEIGHT / (row_count * high)
         if max_multiplier >= 1 and not (column and statistics["non_integer_count"]) and not (class_factors % 1).any():
             return cls(column, class_factors, 1.0)

@@ -103,7 +103,7 @@ class DistinctRowCounter:
 def hash_cells(
     rows: SourceRows, row_count: int, binnings: Sequence[FeatureBinning], context: ExecutionContext
 ) -> Array:
-    """Return int64 (row_count,): a hash of each row's bins, presorted values and fold group."""
+    """Return int64 (row_count,): a hash of each row's bins, presorted values, codes and auxiliary values."""
     cells = context.allocate_array(row_count, np.int64)
     features = np.array([index for index, binning in enumerate(binnings) if binning.bin_count], np.int64)
 
@@ -166,9 +166,12 @@ def _hash_cells(rows: SourceRows, features: Array, start: int, out: Array) -> No
             values = rows.presorted_values[index][first_row:]
             for row in range(len(tile)):
                 tile[row] = combine_hash_float(tile[row], values[row])
-        if len(rows.group_hashes):
+        for index in range(len(rows.codes)):
             for row in range(len(tile)):
-                tile[row] = combine_hash_float(tile[row], rows.group_hashes[first_row + row])
+                tile[row] = combine_hash(tile[row], rows.codes[index, first_row + row])
+        for index in range(len(rows.auxiliary_values)):
+            for row in range(len(tile)):
+                tile[row] = combine_hash_float(tile[row], rows.auxiliary_values[index, first_row + row])
 
 
 @jit_kernel

@@ -137,7 +137,8 @@ class _Planner:
         summary = merge_summaries([table.summarize_rows() for table in cached_tables or self._iter_tables(pass_count)])
         rules = ObservationRules(summary, self._binnings, self._row_count)
         observation_count = changed_count = 0
-        min_share, max_share = math.inf, 0.0
+        min_share = math.inf
+        max_share = 0.0
         for table in cached_tables or self._iter_tables(pass_count):
             counts = rules.count_observations(table)
             assignments = np.empty(len(counts), _ASSIGNMENT_DTYPE)
@@ -147,7 +148,8 @@ class _Planner:
             observation_count += int(counts.sum())
             changed_count += _count_changed_rows(table.records, counts)
             shares = table.records["multiplicity"] / counts
-            min_share, max_share = shares.min(initial=min_share), shares.max(initial=max_share)
+            min_share = shares.min(initial=min_share)
+            max_share = shares.max(initial=max_share)
         if changed_count < self._min_changed_count:
             return None
         identifiers = [

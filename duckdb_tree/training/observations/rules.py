@@ -86,7 +86,8 @@ class CellTable:
         self._pair_count = len(pairs)
 
     def summarize_rows(self) -> TableSummary:
-        multiplicities, weights = self.records["multiplicity"], self.records["weight"]
+        multiplicities = self.records["multiplicity"]
+        weights = self.records["weight"]
         counted_weights = np.ceil(np.minimum(weights, _MAX_COUNTED_WEIGHT))
         totals = Totals(
             distinct_count=len(self.records),

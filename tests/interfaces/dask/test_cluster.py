@@ -204,17 +204,17 @@ def test_killed_worker_does_not_change_model(connection, client, parquet_glob, m
 
 
 def test_killed_worker_does_not_change_boosted_model(connection, client, parquet_glob, monkeypatch):
-    update_partitions = RemoteSampler.update_partitions
+    update_shards = RemoteSampler.update_shards
     calls = []
 
     def kill_worker_and_update(self, *arguments):
         calls.append(arguments)
         if len(calls) == 10:
             os.kill(max(client.run(os.getpid).values()), signal.SIGKILL)
-        return update_partitions(self, *arguments)
+        return update_shards(self, *arguments)
 
     client.wait_for_workers(2)
-    monkeypatch.setattr(RemoteSampler, "update_partitions", kill_worker_and_update)
+    monkeypatch.setattr(RemoteSampler, "update_shards", kill_worker_and_update)
     assert_matches_local_training(connection, client, "boosted_trees", parquet_glob, "flag", trees=3, max_depth=3)
     assert len(calls) > 10
 

@@ -59,7 +59,7 @@ def test_there_is_no_cliff_at_a_table_size(connection):
 
 def test_defaults_change_smoothly_with_the_row_count():
     row_counts = np.geomspace(10, 1e9, 2000).astype(int).tolist()
-    for smaller, larger in itertools.pairwise(list_candidates(Options(), count, 10) for count in row_counts):
+    for smaller, larger in itertools.pairwise(list_candidates(Options(), count) for count in row_counts):
         for before, after in zip(smaller, larger, strict=True):
             assert after.max_depth - before.max_depth in (0, 1)
             for name in ("learning_rate", "l2_regularization", "row_fraction", "feature_fraction"):
