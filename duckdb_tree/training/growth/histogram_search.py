@@ -165,7 +165,7 @@ class HistogramSearch:
     def bind_search(self, batch: NodeBatch, splits: SplitBatch, partition: Array) -> BoundKernel:
         """Return a search of a range of nodes from their rows, for one thread. Without bins, its address is 0."""
         plan_count = len(batch.nodes) if self._has_bins else 0
-        plans = np.full(plan_count * len(_PLAN_DTYPE), -1).view(_PLAN_DTYPE)  # no node has a histogram
+        plans = np.full(plan_count, -1, _PLAN_DTYPE)  # no node has a histogram
         histograms = _NO_HISTOGRAMS
         inputs = _SearchInputs(
             batch.parameters, batch.directions, batch.nodes, batch.sums, plans, histograms, histograms, partition

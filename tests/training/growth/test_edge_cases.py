@@ -110,7 +110,7 @@ def test_special_characters_in_names_and_categories_are_escaped(connection, name
     train_unpruned_tree(connection, "categorical := ['y']")  # keeps the labels '' and ' ' distinct
     assert_counts_match_sql(connection)
     assert count_errors(connection) == 0
-    query = "SELECT DISTINCT predictor FROM count_table('t', 'y', features := [?])"
+    query = "SELECT DISTINCT predictor FROM count_table('t', 'y', features := [?], categorical := ['y'])"
     assert fetch_rows(connection, query, name) == [(name,)]
 
 
