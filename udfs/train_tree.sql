@@ -17,6 +17,26 @@ FROM (
     )
 );
 
+-- The same with the column lookups. A UDF's result has one type, and a macro cannot take a UDF as its argument.
+CREATE OR REPLACE TEMP MACRO __tree_train_boosted_model(
+    __tree_source, __tree_target, __tree_features, __tree_exclude, __tree_weight, __tree_task, __tree_categorical,
+    __tree_options, __tree_group_by
+) AS TABLE
+SELECT * EXCLUDE (__tree_result, __tree_null_row), __tree_result.* REPLACE (
+    cast_to_type(
+        __tree_result.prediction,
+        __tree_prediction_type(__tree_null_row, __tree_target, __tree_task, __tree_categorical)
+    ) AS prediction
+)
+FROM (
+    SELECT * EXCLUDE (__tree_job_id, __tree_row_index),
+        system.main.__tree_fetch_boosted_node(__tree_job_id, __tree_row_index) AS __tree_result
+    FROM __tree_run_learner(
+        'train_boosted_trees', __tree_source, __tree_target, __tree_features, __tree_exclude, __tree_options,
+        __tree_weight, __tree_group_by
+    )
+);
+
 -- One CART tree, as a node table.
 CREATE OR REPLACE TEMP MACRO train_tree(source, target, $tree_parameters) AS TABLE
 FROM __tree_train_model(
@@ -32,8 +52,8 @@ FROM __tree_train_model(
 -- Gradient-boosted trees, as a node table.
 CREATE OR REPLACE TEMP MACRO train_boosted_trees(source, target, $boosted_parameters) AS TABLE
 WITH __tree_grouped AS NOT MATERIALIZED (FROM __tree_add_fold_columns(source, fold_by, order_by))
-FROM __tree_train_model(
-    'train_boosted_trees', '__tree_grouped', target, features, exclude, weight,
+FROM __tree_train_boosted_model(
+    '__tree_grouped', target, features, exclude, weight,
     CASE WHEN loss IS NULL THEN task::VARCHAR WHEN lower(loss::VARCHAR) = 'log_loss' THEN 'classification'
     ELSE 'regression' END,
     categorical, $boosted_options, group_by

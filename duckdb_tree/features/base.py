@@ -1,7 +1,7 @@
 """What a kind of derived feature implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from duckdb_tree.data.column_types import Column, is_categorical_type
 from duckdb_tree.data.literals import format_text_literal, quote_identifier
+from duckdb_tree.runtime.jit import Array
 
 type Part = str | int  # selects one of the features that a transform computes together, such as a word
 
@@ -28,16 +29,26 @@ class ColumnRange(NamedTuple):
     maximum: float
 
 
+class Lookup(NamedTuple):
+    """A learned table, as a node table stores it."""
+
+    keys: tuple[pa.Array, ...]  # for each input: string (entry_count,)
+    row_counts: Array  # int64 (entry_count,)
+    scores: Array  # float64 (score_count, entry_count)
+
+
 @dataclass(frozen=True)
 class Transform(ABC):
     """Computes a family of features from `inputs`, which may be derived themselves.
 
-    A model stores the further fields of a subclass as JSON.
+    A model stores the further fields of a subclass as JSON, so each is a str, int, float or bool, or a tuple of one.
     """
 
     inputs: tuple[Column, ...]
 
     is_projection: ClassVar[bool] = False  # its features replace their input, as if they were columns of the source
+    max_input_count: ClassVar[int] = 1
+    lookup_field_names: ClassVar[tuple[str, ...]] = ()  # the fields that are stored as a `Lookup` instead of as JSON
 
     @classmethod
     def derive_features(cls, column: Column, time_zone: str) -> list[Feature]:
@@ -68,7 +79,7 @@ class Transform(ABC):
         return format_expression(self.inputs[index])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LearnedTransform(Transform):
     """Looks its inputs up in a table that was fitted to the target. Its features' names are not plain SQL."""
 
@@ -78,14 +89,24 @@ class LearnedTransform(Transform):
     __hash__ = object.__hash__
 
     def format_score_name(self, function: str, arguments: list[str], score_index: int) -> str:
+        if score_index < 0:
+            raise ValueError(f"there is no score {score_index}")
         label = self.score_labels[score_index]
         if len(self.score_labels) > 1:
             arguments = [*arguments, f"label := {format_text_literal(label)}"]
         return f"{function}({', '.join(arguments)})"
 
     @abstractmethod
-    def export_lookup(self) -> dict[str, Any]:
-        """Return the table as a value of LOOKUP_TYPE."""
+    def export_lookup(self) -> Lookup: ...
+
+    @classmethod
+    @abstractmethod
+    def import_lookup(cls, lookup: Lookup, inputs: tuple[Column, ...]) -> dict[str, Any]:
+        """Return the fields of `lookup_field_names`. Raise ValueError if the keys are not distinct."""
+
+
+def is_learned(column: Column) -> bool:
+    return isinstance(column, Feature) and isinstance(column.transform, LearnedTransform)
 
 
 def format_expression(column: Column) -> str:
@@ -97,3 +118,12 @@ def list_sources(column: Column) -> list[Column]:
     if not isinstance(column, Feature):
         return [column]
     return list(dict.fromkeys(source for item in column.transform.inputs for source in list_sources(item)))
+
+
+def list_all_sources(columns: Iterable[Column]) -> list[Column]:
+    """Return each source column of some features once, in the order of first use."""
+    sources: dict[str, Column] = {}
+    for column in columns:
+        for source in list_sources(column):
+            sources.setdefault(source.name, source)
+    return list(sources.values())

@@ -1,5 +1,6 @@
 """The one place in which features are computed: a chunk gets them as further columns."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -10,21 +11,38 @@ from duckdb_tree.data.arrow import ArrowChunk
 from duckdb_tree.data.column_matching import match_columns
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.data.column_views import Chunk, Field
-from duckdb_tree.features.base import Feature, Transform, list_sources
+from duckdb_tree.features.base import Feature, Transform, list_all_sources
+from duckdb_tree.features.input_types import convert_input
 from duckdb_tree.runtime.jit import Array
 
 
 class FeaturePlan:
     """Computes the derived ones among some features, for chunks that have the same fields. It is thread-safe."""
 
-    def __init__(self, columns: Iterable[Column]) -> None:
+    def __init__(self, columns: Iterable[Column], time_zone: str | None = None) -> None:
+        """`time_zone` is the session's, if known."""
         self.features = [column for column in columns if isinstance(column, Feature)]
-        self.sources = list(dict.fromkeys(source for feature in self.features for source in list_sources(feature)))
+        self.sources = list_all_sources(self.features)
+        self._time_zone = time_zone
         # A transform follows those of its inputs, and computes all of its parts at once.
         self._steps: dict[Transform, dict[Feature, None]] = defaultdict(dict)
         for feature in self.features:
             self._add_step(feature)
         self._binding: tuple[list[Field], list[int]] | None = None  # the fields, and the sources' indices among them
+
+    @property
+    def transforms(self) -> list[Transform]:
+        """Each follows the transforms of its inputs."""
+        return list(self._steps)
+
+    def extend_fields(self, fields: list[Field], container: str) -> list[Field]:
+        """Return the fields that `extend_chunk` gives a chunk with `fields`."""
+        if not self.features:
+            return fields
+        empty_arrays = [pa.nulls(0, field.arrow_type) for field in fields]
+        chunk = ArrowChunk(pa.StructArray.from_arrays(empty_arrays, names=[field.name for field in fields]))
+        self._binding = fields, match_columns(self.sources, fields, container=container)
+        return self.extend_chunk(chunk).get_fields()
 
     def extend_chunk(self, chunk: Chunk, container: str = "the source") -> Chunk:
         """Return a chunk with a further field for each feature, under its name."""
@@ -34,19 +52,29 @@ class FeaturePlan:
             fields = chunk.get_fields()
             self._binding = fields, match_columns(self.sources, fields, container=container)
         fields, field_indices = self._binding
-        source_arrays = dict(zip(self.sources, chunk.read_arrow_columns(field_indices), strict=True))
-        arrays = self.compute_arrays(source_arrays.__getitem__)
+        source_arrays = chunk.read_arrow_columns(field_indices)
+        array_by_name = {source.name: array for source, array in zip(self.sources, source_arrays, strict=True)}
+        arrays = self._compute_chunk_arrays(chunk, array_by_name)
         derived = pa.StructArray.from_arrays(arrays, names=[feature.name for feature in self.features])
         return ExtendedChunk(chunk, fields, ArrowChunk(derived))
 
     def compute_arrays(self, read_source: Callable[[Column], pa.Array]) -> list[pa.Array]:
         """Return the values of `features`."""
-        arrays = {source: read_source(source) for source in self.sources}
+        arrays: dict[Column, pa.Array] = {}
+
+        @functools.cache
+        def read_input(column: Column) -> pa.Array:
+            array = arrays[column] if isinstance(column, Feature) else read_source(column)
+            return convert_input(array, column, self._time_zone)
+
         for transform, features in self._steps.items():
-            inputs = [arrays[column] for column in transform.inputs]
+            inputs = list(map(read_input, transform.inputs))
             results = transform.compute_arrays(inputs, [feature.part for feature in features])
             arrays.update(zip(features, results, strict=True))
         return [arrays[feature] for feature in self.features]
+
+    def _compute_chunk_arrays(self, chunk: Chunk, sources: dict[str, pa.Array]) -> list[pa.Array]:
+        return self.compute_arrays(lambda column: sources[column.name])
 
     def _add_step(self, feature: Feature) -> None:
         for column in feature.transform.inputs:

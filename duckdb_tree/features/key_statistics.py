@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from duckdb_tree.data.column_types import Column
-from duckdb_tree.features.base import LearnedTransform, Part
+from duckdb_tree.features.base import LearnedTransform, Lookup, Part
 from duckdb_tree.features.vocabulary import UNKNOWN, Vocabulary
 from duckdb_tree.runtime.jit import Array
 
@@ -23,6 +23,9 @@ class KeyStatistics(LearnedTransform):
     keys: tuple[pa.Array, ...]  # for each input: (entry_count,)
     row_counts: Array  # int64 (entry_count,)
     scores: Array  # float64 (score_count, entry_count)
+
+    max_input_count = 2
+    lookup_field_names = ("keys", "row_counts", "scores")
 
     @override
     def format_name(self, part: Part) -> str:
@@ -44,8 +47,20 @@ class KeyStatistics(LearnedTransform):
         return [pa.array(np.where(entries == UNKNOWN, 0, table[entries])) for table in tables]
 
     @override
-    def export_lookup(self) -> dict[str, Any]:
-        return {"keys": self.keys, "row_counts": self.row_counts, "scores": self.scores}
+    def export_lookup(self) -> Lookup:
+        return Lookup(tuple(map(_format_keys, self.keys)), self.row_counts, self.scores)
+
+    @classmethod
+    @override
+    def import_lookup(cls, lookup: Lookup, inputs: tuple[Column, ...]) -> dict[str, Any]:
+        keys = tuple(texts.cast(get_key_type(column)) for texts, column in zip(lookup.keys, inputs, strict=True))
+        entry_ids = combine_codes([values.dictionary_encode().indices.to_numpy() for values in keys])
+        if len(pa.array(entry_ids).unique()) < len(entry_ids):
+            raise ValueError("the keys are not distinct")
+        for values in keys:
+            if pa.types.is_floating(values.type) and not _format_keys(values).cast(values.type).equals(values):
+                raise ValueError("the keys are not integers")
+        return {"keys": keys, "row_counts": lookup.row_counts, "scores": lookup.scores}
 
     @functools.cached_property
     def _index(self) -> tuple[list[Vocabulary], Vocabulary]:
@@ -57,6 +72,11 @@ class KeyStatistics(LearnedTransform):
 def get_key_type(column: Column) -> pa.DataType:
     """An integer key is compared as a DOUBLE, like every number."""
     return pa.float64() if column.is_integer else pa.string()
+
+
+def _format_keys(keys: pa.Array) -> pa.Array:
+    """An integer key has all its digits, and no exponent."""
+    return (keys.cast(pa.decimal256(40)) if pa.types.is_floating(keys.type) else keys).cast(pa.string())
 
 
 def combine_codes(codes: Sequence[Array]) -> Array:

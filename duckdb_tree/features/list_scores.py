@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from duckdb_tree.features.base import Feature, LearnedTransform, Part
+from duckdb_tree.data.column_types import Column
+from duckdb_tree.features.base import Feature, LearnedTransform, Lookup, Part
 from duckdb_tree.features.lists import EncodedLists, encode_lists
 from duckdb_tree.features.vocabulary import Vocabulary
 from duckdb_tree.features.words import Words
@@ -28,6 +29,8 @@ class ListScores(LearnedTransform):
     elements: pa.Array  # string (element_count,)
     row_counts: Array  # int64 (element_count,)
     weights: Array  # float64 (element_count, score_count)
+
+    lookup_field_names = ("elements", "row_counts", "weights")
 
     @override
     def format_name(self, part: Part) -> str:
@@ -52,8 +55,16 @@ class ListScores(LearnedTransform):
         return [lengths if part == COUNT else pa.array(scores[:, int(part)], mask=is_null) for part in parts]
 
     @override
-    def export_lookup(self) -> dict[str, Any]:
-        return {"keys": (self.elements,), "row_counts": self.row_counts, "scores": self.weights.T}
+    def export_lookup(self) -> Lookup:
+        return Lookup((self.elements.cast(pa.string()),), self.row_counts, self.weights.T)
+
+    @classmethod
+    @override
+    def import_lookup(cls, lookup: Lookup, inputs: tuple[Column, ...]) -> dict[str, Any]:
+        elements = lookup.keys[0].cast(pa.large_string())
+        if len(elements.unique()) < len(elements):
+            raise ValueError("the elements are not distinct")
+        return {"elements": elements, "row_counts": lookup.row_counts, "weights": lookup.scores.T.copy()}
 
     @functools.cached_property
     def _vocabulary(self) -> Vocabulary:

@@ -101,6 +101,7 @@ class ShapleyAttribution:
 
     def _read_inputs(self, chunk: Chunk) -> Array:
         """Return float64 (input_count, row_count)."""
+        chunk = self._predictor.extend_chunk(chunk)
         views = self._predictor.bind_input_views(chunk)
         inputs = np.empty((len(views), len(chunk)))
         _read_columns(self._predictor.compiled_model, views, inputs)

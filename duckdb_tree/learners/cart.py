@@ -34,7 +34,10 @@ from duckdb_tree.training.pruning.pruner import prune_tree, select_complexity
 from duckdb_tree.training.splitting.monotone import compute_margin, resolve_monotone
 from duckdb_tree.training.splitting.types import SplitParameters
 
-RECORDED_OPTIONS = (*GROWTH_OPTIONS, "max_bins", "weight", "class_weight", "smoothing", "monotone", "label")
+RECORDED_OPTIONS = (
+    *(*GROWTH_OPTIONS, "max_bins", "weight", "class_weight", "smoothing", "monotone", "label"),
+    "derived_features",
+)
 _INNER_FOLD_COUNT = 5  # of the cross-validation that selects a complexity
 # The default smoothing. docs/probabilities.md says how these were chosen.
 _REGRESSION_SMOOTHING = 32.0

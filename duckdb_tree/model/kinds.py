@@ -15,6 +15,7 @@ class KindSpec(NamedTuple):
     allows_multiway_splits: bool = False
     has_naive_bayes_columns: bool = False
     has_learner_state: bool = False
+    has_lookups: bool = False  # unless it is imported
     splits_for_naive_bayes: bool = False  # its splits serve naive Bayes leaves, and its impurity is in bits
     has_chance_splits: bool = False  # it grows without a test of significance, so some splits fit noise
     is_bootstrapped: bool = False
@@ -29,7 +30,7 @@ KINDS = {
         has_chance_splits=True,
         is_bootstrapped=True,
     ),
-    "boosted": KindSpec(RawScores, tree_count_path=("tree_count",), allows_groups=True),
+    "boosted": KindSpec(RawScores, tree_count_path=("tree_count",), allows_groups=True, has_lookups=True),
     "nbtree": KindSpec(
         tree_name="NBTree", allows_multiway_splits=True, has_naive_bayes_columns=True, splits_for_naive_bayes=True
     ),

@@ -12,6 +12,7 @@ import pyarrow as pa
 from duckdb_tree.data.casts import canonicalize_label
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.errors import TreeError, format_list
+from duckdb_tree.features.base import Feature, list_all_sources
 from duckdb_tree.model.kinds import KINDS, KindSpec
 from duckdb_tree.runtime.jit import Array
 
@@ -34,14 +35,37 @@ class ModelSignature(ABC):
         """int64: the indices of the features that prediction reads, ascending."""
 
     @property
-    def input_columns(self) -> list[Column]:
-        """The columns that a row must have. The used features come first."""
+    def used_columns(self) -> list[Column]:
+        """The features at `used_features`."""
         return [self.features[index] for index in self.used_features]
+
+    @functools.cached_property
+    def has_derived_features(self) -> bool:
+        """Whether prediction reads any."""
+        return any(isinstance(column, Feature) for column in self.used_columns)
+
+    @property
+    def used_sources(self) -> list[Column]:
+        """The source columns of the used features, in the order of `source_names`."""
+        sources = {column.name: column for column in list_all_sources(self.used_columns)}
+        return [sources[name] for name in self.source_names if name in sources]
+
+    @property
+    def source_names(self) -> list[str]:
+        """The source columns that training had as features, used or not."""
+        names = [column.name for column in list_all_sources(self.features)]
+        return list(dict.fromkeys([*self.training_info.get("sources", ()), *names]))
+
+    @property
+    def input_columns(self) -> list[Column]:
+        """The columns that a row must have. `used_sources` come first."""
+        return self.used_sources
 
     @property
     def input_categories(self) -> list[list[str]]:
         """The categories that the model knows of each of `input_columns`."""
-        return [self.categories[index] for index in self.used_features]
+        categories = {column.name: texts for column, texts in zip(self.features, self.categories, strict=True)}
+        return [categories.get(column.name, []) for column in self.used_sources]
 
     @property
     def kind_spec(self) -> KindSpec:

@@ -12,6 +12,7 @@ from duckdb_tree.model.model_set import ModelSet
 from duckdb_tree.model.tree import Tree
 from duckdb_tree.prediction.boosting import CompiledScores
 from duckdb_tree.prediction.group_router import NO_GROUP, GroupRouter, KeyLookup
+from duckdb_tree.prediction.grouped_features import GroupedFeaturePlan
 from duckdb_tree.prediction.grouped_traversal import GROUP_DTYPE, CompiledGroups, run_grouped_prediction
 from duckdb_tree.prediction.predictor import ClassEntries, Predictor
 from duckdb_tree.prediction.traversal import BITMASK, TERMINAL, PredictionOutputs, PredictionScratch
@@ -29,7 +30,8 @@ class GroupedPredictor(Predictor):
     def __init__(self, model_set: ModelSet, fields: list[Field]) -> None:
         self._model_set = model_set
         self._router = GroupRouter(model_set, fields)
-        super().__init__(_concatenate_splits(model_set), self._router.fields, [model_set.key_column])
+        plan = GroupedFeaturePlan(model_set, self._router)
+        super().__init__(_concatenate_splits(model_set), self._router.fields, [model_set.key_column], plan)
         self.signature = model_set
         self.nodes = model_set.all_nodes
         self.compiled_groups = _compile_groups(model_set, self._router.lookup, self.compiled_model.nodes)

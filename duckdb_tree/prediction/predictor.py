@@ -9,6 +9,7 @@ import numpy as np
 from duckdb_tree.data.column_binding import ColumnBinding
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.data.column_views import Chunk, Field
+from duckdb_tree.features.chunks import FeaturePlan
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.signature import ModelSignature
 from duckdb_tree.prediction.bitmap_planner import plan_bitmap_traversal
@@ -42,14 +43,18 @@ class Predictor:
 
     compiled_groups: CompiledGroups | None = None
 
-    def __init__(self, model: Model, fields: list[Field], key_columns: Sequence[Column] = ()) -> None:
-        """`key_columns` are bound after the model's inputs."""
+    def __init__(
+        self, model: Model, fields: list[Field], key_columns: Sequence[Column] = (), plan: FeaturePlan | None = None
+    ) -> None:
+        """`key_columns` are bound after the model's inputs. `plan` replaces that of the model's derived features."""
         self.signature: ModelSignature = model
         self.nodes = model.nodes  # what `predict_leaves` indexes
         self._model = model
         self._input_count = len(model.used_features)
         self._output_count = model.output_count
-        self.binding = ColumnBinding([*model.input_columns, *key_columns], fields, "the row", model.session_time_zone)
+        self._plan = plan or FeaturePlan(model.used_columns, model.session_time_zone)
+        fields = self._plan.extend_fields(fields, "the row")
+        self.binding = ColumnBinding([*model.used_columns, *key_columns], fields, "the row", model.session_time_zone)
         self._column_views = self.binding.column_views
         input_types = [field.arrow_type for field in self.binding.fields[: self._input_count]]
         self.compiled_model = compile_model(model, input_types)
@@ -71,8 +76,12 @@ class Predictor:
         """Return bool (row_count,): whether the row's group has no model. None means that every row has one."""
         return None
 
+    def extend_chunk(self, chunk: Chunk) -> Chunk:
+        """Return the chunk with the derived features that the model uses."""
+        return self._plan.extend_chunk(chunk)
+
     def bind_input_views(self, chunk: Chunk) -> Array:
-        """Return a column view of the chunk for each used feature."""
+        """Return a column view for each used feature. `chunk` is a result of `extend_chunk`, and owns the values."""
         views = self._column_views.copy()
         self._bind_chunk(chunk, views)
         return views[: self._input_count]
@@ -140,6 +149,7 @@ class Predictor:
     def _run_kernel(self, chunk: Chunk, **buffers: Array) -> PredictionOutputs:
         scratch = self.create_scratch(len(chunk))
         outputs = _NO_OUTPUTS._replace(**buffers)
+        chunk = self.extend_chunk(chunk)
         self._bind_chunk(chunk, scratch.column_views)
         self._predict_rows(scratch, len(chunk), outputs)
         return outputs

@@ -51,18 +51,39 @@ def create_logical_type(arrow_type: pa.DataType) -> int:
 
 def read_arguments(chunk: int) -> list[pa.Array]:
     """Return a copy of each vector of a data chunk."""
-    _, options = _open_connection()
     count = api.data_chunk_get_column_count(chunk)
-    schema = _ArrowSchema()
     array = _ArrowArray()
     types = [api.vector_get_column_type(api.data_chunk_get_vector(chunk, index)) for index in range(count)]
-    error = api.to_arrow_schema(options, (c_void_p * count)(*types), (c_char_p * count)(*[b"_"] * count), count, schema)
+    try:
+        arrow_schema = convert_logical_types(types)
+    finally:
+        for logical_type in types:
+            c_api.destroy_type(logical_type)
+    _raise_if_error(api.data_chunk_to_arrow(_open_connection()[1], chunk, array))
+    return pa.RecordBatch._import_from_c(ctypes.addressof(array), arrow_schema).columns
+
+
+def read_vectors(vectors: list[int], row_count: int) -> list[pa.Array]:
+    """Return a copy of each vector."""
+    types = list(map(api.vector_get_column_type, vectors))
+    chunk = c_void_p(api.create_data_chunk((c_void_p * len(types))(*types), len(types)))
     for logical_type in types:
         c_api.destroy_type(logical_type)
-    _raise_if_error(error)
-    arrow_schema = pa.Schema._import_from_c(ctypes.addressof(schema))
-    _raise_if_error(api.data_chunk_to_arrow(options, chunk, array))
-    return pa.RecordBatch._import_from_c(ctypes.addressof(array), arrow_schema).columns
+    try:
+        api.data_chunk_set_size(chunk, row_count)
+        for index, vector in enumerate(vectors):
+            api.vector_reference_vector(api.data_chunk_get_vector(chunk, index), vector)
+        return read_arguments(chunk.value or 0)
+    finally:
+        api.destroy_data_chunk(chunk)
+
+
+def convert_logical_types(types: list[int]) -> pa.Schema:
+    count = len(types)
+    schema = _ArrowSchema()
+    names = (c_char_p * count)(*[b"_"] * count)
+    _raise_if_error(api.to_arrow_schema(_open_connection()[1], (c_void_p * count)(*types), names, count, schema))
+    return pa.Schema._import_from_c(ctypes.addressof(schema))
 
 
 def write_result(values: pa.Array, vector: int) -> None:

@@ -16,12 +16,14 @@ class TypeId(IntEnum):
     BOOLEAN, TINYINT, SMALLINT, INTEGER, BIGINT, UTINYINT, USMALLINT, UINTEGER, UBIGINT = range(1, 10)
     FLOAT, DOUBLE, TIMESTAMP, DATE, TIME, INTERVAL, HUGEINT, VARCHAR = range(10, 18)
     DECIMAL, TIMESTAMP_S, TIMESTAMP_MS, TIMESTAMP_NS, ENUM = range(19, 24)
+    LIST = 24
     STRUCT = 25
     UUID = 27
     BIT = 29
     TIME_TZ = 30
     TIMESTAMP_TZ = 31
     UHUGEINT = 32
+    ARRAY = 33
     ANY = 34
     SQLNULL = 36
     TIME_NS = 39
@@ -103,6 +105,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "data_chunk_get_size": (_INDEX, _HANDLE),
     "data_chunk_get_vector": (_HANDLE, _HANDLE, _INDEX),
     "data_chunk_get_column_count": (_INDEX, _HANDLE),
+    "create_data_chunk": (_HANDLE, _HANDLE_POINTER, _INDEX),
+    "data_chunk_set_size": (None, _HANDLE, _INDEX),
     "destroy_data_chunk": (None, _HANDLE_POINTER),
     "create_vector": (_HANDLE, _HANDLE, _INDEX),
     "destroy_vector": (None, _HANDLE_POINTER),

@@ -102,6 +102,9 @@ def _predict_chunk(name: str, function_info: int, chunk: int, output: int) -> No
         _run_udf(UDFS[name], function_info, chunk, output)
         return
     with jobs.use_job(job_id := int(job_ids[0])) as job:
+        if job.task.load_model().signature.has_derived_features:
+            _predict_in_python(job, name, chunk, output)
+            return
         kernel_address, arguments_address, references = prepare_kernel(job, _OUTPUT_KIND_BY_NAME[name], chunk)
     state = _get_state(function_info)
     _references_by_state[ctypes.addressof(state)] = references
@@ -110,6 +113,22 @@ def _predict_chunk(name: str, function_info: int, chunk: int, output: int) -> No
     state[trampolines.JOB_ID_WORD] = job_id
     state[trampolines.ARGUMENTS_WORD] = arguments_address
     c_api.ExecuteCallback(kernel_address)(function_info, chunk, output)
+
+
+def _predict_in_python(job: jobs.Job, name: str, chunk: int, output: int) -> None:
+    """Derived features are computed on Arrow arrays. Unlike the Python UDF, this converts only their source columns."""
+    from duckdb_tree.interfaces.sql.vectors import VectorChunk
+
+    rows = VectorChunk(api.data_chunk_get_vector(chunk, 1), api.data_chunk_get_size(chunk))
+    output_kind = _OUTPUT_KIND_BY_NAME[name]
+    if output_kind == LABEL:
+        values = job.task.predict_labels(rows)
+    elif output_kind == PROBABILITIES:
+        values = job.task.predict_probabilities(rows)
+    else:
+        [labels] = arrow_vectors.read_vectors([api.data_chunk_get_vector(chunk, 2)], len(rows))
+        values = job.task.predict_probability(rows, labels)
+    arrow_vectors.write_result(values.cast(UDFS[name].return_type), output)
 
 
 def _create_scalar_functions(connection: c_void_p) -> None:

@@ -8,12 +8,13 @@ from duckdb_tree.data.column_matching import find_column_indices, fold_case
 from duckdb_tree.evaluation.schemas import FOLD_METRICS_SCHEMA
 from duckdb_tree.interfaces.sql.reports import REPORTS
 from duckdb_tree.interfaces.sql.source_columns import parse_row_type
-from duckdb_tree.model.node_table.schema import NAIVE_BAYES_SCHEMA, NODE_SCHEMA, STREAM_STATE_SCHEMA
+from duckdb_tree.model.node_table.schema import LOOKUPS_FIELD, NAIVE_BAYES_SCHEMA, NODE_SCHEMA, STREAM_STATE_SCHEMA
 from duckdb_tree.training.histogram.schemas import BITMAP_SCHEMA, COUNT_TABLE_SCHEMA
 
 # A UDF has one return type, so each result schema needs its own UDF to fetch the rows of a job's result.
 ROW_TYPE_BY_FETCH_UDF = {
     "__tree_fetch_node": pa.struct(NODE_SCHEMA),
+    "__tree_fetch_boosted_node": pa.struct([*NODE_SCHEMA, LOOKUPS_FIELD]),
     "__tree_fetch_nbtree_node": pa.struct([*NODE_SCHEMA, *NAIVE_BAYES_SCHEMA]),
     "__tree_fetch_stream_node": pa.struct([*NODE_SCHEMA, *NAIVE_BAYES_SCHEMA, *STREAM_STATE_SCHEMA]),
     "__tree_fetch_bitmap": pa.struct(BITMAP_SCHEMA),

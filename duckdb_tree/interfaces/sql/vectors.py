@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +19,8 @@ from duckdb_tree.data.column_views import (
     ZONED_TIME,
     Field,
 )
-from duckdb_tree.errors import RowTypeError
-from duckdb_tree.interfaces.sql import c_api
+from duckdb_tree.errors import RowTypeError, TreeError
+from duckdb_tree.interfaces.sql import arrow_vectors, c_api
 from duckdb_tree.interfaces.sql.c_api import TypeId, api, read_and_free_string
 from duckdb_tree.runtime.intrinsics import declare_external_function
 from duckdb_tree.runtime.jit import Array, jit_holding_gil, jit_inline
@@ -107,6 +108,10 @@ class VectorChunk:
         finally:
             c_api.destroy_type(struct_type)
 
+    def read_arrow_columns(self, field_indices: Sequence[int]) -> list[pa.Array]:
+        vectors = [api.struct_vector_get_child(self._vector, index) for index in field_indices]
+        return arrow_vectors.read_vectors(vectors, self._row_count)
+
     def bind_column_views(self, column_views: Array) -> None:
         _bind_vectors_kernel(self._vector, column_views)
 
@@ -123,10 +128,20 @@ def _read_field(struct_type: int, field_index: int) -> Field:
         labels = [read_and_free_string(api.enum_dictionary_value(logical_type, index)) for index in range(label_count)]
         width = _FIELD_BY_TYPE_ID[api.enum_internal_type(logical_type)].width
         field = _create_field(pa.string(), storage=ENUM, width=width, enum_labels=pa.array(labels, pa.string()))
+    elif type_id in (TypeId.STRUCT, TypeId.LIST, TypeId.ARRAY):
+        field = _read_nested_field(logical_type)
     else:
         field = _FIELD_BY_TYPE_ID.get(type_id, _UNSUPPORTED_FIELD)
     c_api.destroy_type(logical_type)
     return Field(name, field.arrow_type, field.storage, field.width, field.scale, field.enum_labels)
+
+
+def _read_nested_field(logical_type: int) -> Field:
+    """No kernel reads it, but the types of the features that derive from it follow its Arrow type."""
+    try:
+        return Field("", arrow_vectors.convert_logical_types([logical_type]).field(0).type)
+    except TreeError:
+        return _UNSUPPORTED_FIELD
 
 
 @jit_inline

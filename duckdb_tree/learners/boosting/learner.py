@@ -17,7 +17,10 @@ from duckdb_tree.options import Options
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.training.dataset import BinnedDataset, DatasetMetadata
 
-_RECORDED_OPTIONS = ("loss", "seed", "max_bins", "weight", "class_weight", "fold_by", "order_by", "monotone", "label")
+_RECORDED_OPTIONS = (
+    *("loss", "seed", "max_bins", "weight", "class_weight", "fold_by", "order_by", "monotone", "label"),
+    "derived_features",
+)
 
 
 class BoostingLearner(DistributedLearner[Any]):

@@ -12,7 +12,13 @@ from duckdb_tree.data.column_types import Column
 from duckdb_tree.model.class_statistics import ClassStatistics
 from duckdb_tree.model.kinds import KINDS
 from duckdb_tree.model.node_table.naive_bayes import validate_class_order
-from duckdb_tree.model.node_table.schema import NAIVE_BAYES_SCHEMA, NODE_SCHEMA, OPERATORS, STREAM_STATE_SCHEMA
+from duckdb_tree.model.node_table.schema import (
+    LOOKUPS_FIELD,
+    NAIVE_BAYES_SCHEMA,
+    NODE_SCHEMA,
+    OPERATORS,
+    STREAM_STATE_SCHEMA,
+)
 from duckdb_tree.model.node_table.validation import InvalidModelError, require_columns, require_nodes
 from duckdb_tree.runtime.arrays import find_indices, to_numpy
 from duckdb_tree.runtime.jit import Array
@@ -88,6 +94,13 @@ def decode_rows(table: pa.Table, header: dict[str, Any]) -> dict[str, Any]:
         names = [name for name in STREAM_STATE_SCHEMA.names if name in table.column_names]
         columns |= {name: table[name].combine_chunks() for name in names}
     return columns
+
+
+def read_lookup_lists(table: pa.Table) -> pa.Array:
+    """Return the column `lookups`, or NULLs if the table has none."""
+    if LOOKUPS_FIELD.name not in table.column_names:
+        return pa.nulls(len(table), LOOKUPS_FIELD.type)
+    return cast_column(table[LOOKUPS_FIELD.name].combine_chunks(), LOOKUPS_FIELD)
 
 
 def cast_column(column: pa.Array, field: pa.Field) -> pa.Array:

@@ -13,12 +13,14 @@ import pyarrow.compute as pc
 from duckdb_tree.data.arrow import normalize_array
 from duckdb_tree.data.column_types import Column, TypeCategory
 from duckdb_tree.errors import TreeError
+from duckdb_tree.features.base import is_learned, list_sources
 from duckdb_tree.limits import MAX_CLASSES, MAX_COLUMNS, MAX_GROUPS
 from duckdb_tree.model.class_statistics import ClassStatistics
 from duckdb_tree.model.kinds import KINDS
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.model_set import KEY_COLUMN_NAME, GroupKey, GroupRun, ModelSet, name_group_in_errors, sort_keys
-from duckdb_tree.model.node_table.decoding import ROWS_PER_DECODE, decode_rows
+from duckdb_tree.model.node_table.decoding import ROWS_PER_DECODE, decode_rows, read_lookup_lists
+from duckdb_tree.model.node_table.derived_features import read_features
 from duckdb_tree.model.node_table.info import read_info
 from duckdb_tree.model.node_table.structure import encode_categories, read_nodes
 from duckdb_tree.model.node_table.validation import InvalidModelError, validate_outputs
@@ -40,6 +42,7 @@ def read_model_set(table: pa.Table, key_column: Column) -> ModelSet:
     """`table` has lower-case column names."""
     keys, groups = _encode_keys(table[KEY_COLUMN_NAME].combine_chunks(), key_column)
     headers = _read_headers(table["info"], groups, keys, key_column)
+    _read_derived_features(table, groups, headers, keys, key_column)
     header = _merge_headers(headers, key_column)
     tree_counts = [group_header.pop("tree_count") for group_header in headers]
     starts = range(0, len(table), ROWS_PER_DECODE)
@@ -125,16 +128,44 @@ def _read_headers(infos: pa.ChunkedArray, groups: Array, keys: list[GroupKey], c
     return headers
 
 
+def _read_derived_features(
+    table: pa.Table, groups: Array, headers: list[dict[str, Any]], keys: list[GroupKey], column: Column
+) -> None:
+    """Complete the features of each header."""
+    stored_by_group = [header.pop("stored_features") for header in headers]
+    if not any(stored_by_group):
+        return
+    lookup_lists = read_lookup_lists(table)
+    rows_by_group = defaultdict(list)
+    for row in to_numpy(lookup_lists.is_valid()).nonzero()[0].tolist():
+        rows_by_group[groups.item(row)].append(row)
+    for group, stored in enumerate(stored_by_group):
+        if stored:
+            with name_group_in_errors(column, keys[group]):
+                own_lists = lookup_lists.take(pa.array(rows_by_group[group], pa.int64()))
+                headers[group]["features"] = read_features(stored, own_lists)
+
+
+def _merge_features(headers: Sequence[dict[str, Any]]) -> list[Column]:
+    """The first group that has a learned feature stands for all that have one of that name."""
+    learned_by_name: dict[str, Column] = {}
+    features = _find_union(header["features"] for header in headers)
+    merged = (learned_by_name.setdefault(item.name, item) if is_learned(item) else item for item in features)
+    return list(dict.fromkeys(merged))
+
+
 def _merge_headers(headers: Sequence[dict[str, Any]], key_column: Column) -> dict[str, Any]:
     """Return the first header with the classes and features of all. The groups may come from several trainings."""
     first = headers[0]
-    features = _find_union(header["features"] for header in headers)
+    features = _merge_features(headers)
     classes = _find_union(header["classes"] for header in headers)
+    sources = {(item.name, item.sql_type) for own in headers for f in own["features"] for item in list_sources(f)}
     is_equal = {
         "kind": all(header["kind"] == first["kind"] for header in headers),
         "target": all(header["target"] == first["target"] for header in headers),
         "group_by column": all(_get_key_column(header["training_info"]) == key_column for header in headers),
         "type of a feature": len({column.name for column in features}) == len(features),
+        "type of a source column": len(dict(sources)) == len(sources),
     }
     for name in is_equal:
         if not is_equal[name]:
@@ -160,6 +191,7 @@ class _GroupSplitter:
         self, header: dict[str, Any], headers: list[dict[str, Any]], nodes: Tree, columns: dict[str, Any]
     ) -> None:
         self._header = header
+        self._feature_names = [column.name for column in header["features"]]
         self._headers = headers
         self._nodes = nodes
         self._columns = {name: columns[name] for name in _GROUP_COLUMN_NAMES if name in columns}
@@ -201,7 +233,8 @@ class _GroupSplitter:
         nodes = self._nodes.slice_nodes(rows.start, rows.stop)
         changes = dict[str, Any]()
         if (features := header["features"]) != self._header["features"]:
-            changes["feature"] = _renumber_indices(nodes.feature, self._header["features"], features, "feature")
+            names = [column.name for column in features]
+            changes["feature"] = _renumber_indices(nodes.feature, self._feature_names, names, "feature")
         if header["classes"] != self._header["classes"]:
             changes |= self._renumber_classes(nodes, header["classes"])
         return replace(nodes, **changes) if changes else nodes, rows

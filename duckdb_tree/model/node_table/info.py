@@ -14,6 +14,7 @@ from duckdb_tree.losses.registry import create_loss
 from duckdb_tree.model.feature_summary import SUMMARY_KEY
 from duckdb_tree.model.kinds import KINDS, KindSpec
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.node_table.derived_features import StoredFeatures, format_features
 from duckdb_tree.model.node_table.schema import FORMAT_VERSION
 from duckdb_tree.model.node_table.validation import InvalidModelError
 
@@ -30,6 +31,7 @@ _INFO_TYPES = {
     "class_counts": [_NUMBER],
     "prior": [_NUMBER],
     "zero_as_missing": [str],
+    "sources": [str],
     "csv": {"nullstr": [str], "decimal_separator": str, "thousands": str},
     "stream": {"labels": [[str]], "with_nan": [str]},
 }
@@ -39,7 +41,7 @@ _get_column = functools.lru_cache(MAX_COLUMNS, typed=True)(Column)  # the infos 
 def create_info(model: Model) -> dict[str, Any]:
     """Return a model's info, with None for the `model_id`."""
     task = "regression" if model.is_regression else "classification"
-    features = [{"name": c.name, "type": c.sql_type, "categorical": c.is_categorical} for c in model.features]
+    features, transforms = format_features(model.features)
     header = {
         "format_version": FORMAT_VERSION,
         "kind": model.kind,
@@ -50,6 +52,8 @@ def create_info(model: Model) -> dict[str, Any]:
         "classes": model.classes,
         "features": features,
     }
+    if transforms:
+        header["transforms"] = transforms
     return header | model.output.format_info(model) | model.training_info
 
 
@@ -65,7 +69,10 @@ def format_root_infos(info: dict[str, Any]) -> tuple[str, str | None]:
 
 
 def read_info(texts: Collection[str]) -> dict[str, Any]:
-    """Return the tree_count, and the `Model` fields that the distinct `texts` describe."""
+    """Return the `Model` fields that the distinct `texts` describe, with the tree_count and the stored_features.
+
+    The features are plain columns. If some are derived, `read_features` completes them from stored_features.
+    """
     try:
         infos = [json.loads(text) for text in texts]
         versions = {int(info["format_version"]) for info in infos}
@@ -131,7 +138,8 @@ def _parse_info(info: dict[str, Any]) -> dict[str, Any]:
         raise ValueError
     if info["options"].get("loss"):
         create_loss(info["options"], len(classes))  # rejects an unknown loss
-    parsed_keys = (*_HEADER_KEYS, *kind_spec.output_class.info_keys)
+    parsed_keys = (*_HEADER_KEYS, "transforms", *kind_spec.output_class.info_keys)
+    has_derived_features = any("transform" in feature for feature in info["features"])
     return {
         "kind": kind,
         "target": target,
@@ -140,6 +148,7 @@ def _parse_info(info: dict[str, Any]) -> dict[str, Any]:
         "training_info": {key: value for key, value in info.items() if key not in parsed_keys},
         "output": kind_spec.output_class.parse_info(info),
         "tree_count": tree_count,
+        "stored_features": StoredFeatures(info["features"], info["transforms"]) if has_derived_features else None,
     }
 
 

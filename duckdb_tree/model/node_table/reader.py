@@ -11,7 +11,8 @@ from duckdb_tree.errors import TreeError
 from duckdb_tree.model.kinds import KINDS
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.model_set import KEY_COLUMN_NAME, ModelSet
-from duckdb_tree.model.node_table.decoding import ROWS_PER_DECODE, decode_rows
+from duckdb_tree.model.node_table.decoding import ROWS_PER_DECODE, decode_rows, read_lookup_lists
+from duckdb_tree.model.node_table.derived_features import read_features
 from duckdb_tree.model.node_table.grouped import find_key_column, read_model_set
 from duckdb_tree.model.node_table.info import read_info
 from duckdb_tree.model.node_table.naive_bayes import read_naive_bayes_columns
@@ -42,6 +43,7 @@ class NodeTableReader:
         self._pending_row_count = 0
         self._decoded: list[dict[str, Any]] = []
         self._info_texts: set[str] = set()
+        self._lookup_lists: list[pa.Array] = []
         self._header: dict[str, Any] | None = None
         self._lock = threading.Lock()
 
@@ -73,6 +75,8 @@ class NodeTableReader:
         self._pending = []
         columns = concatenate_nodes(self._decoded)
         self._decoded = []
+        if stored_features := header.pop("stored_features"):
+            header["features"] = read_features(stored_features, pa.concat_arrays(self._lookup_lists))
         allow_multiway = KINDS[header["kind"]].allows_multiway_splits
         features = header["features"]
         options = header["training_info"]["options"]
@@ -98,7 +102,10 @@ class NodeTableReader:
             self._info_texts.update(map(str, table["info"].drop_null().to_pylist()))
             header = self._header = self._header or read_info(self._info_texts)  # first: other formats differ
         try:
-            self._decoded.append(decode_rows(table, header))
+            columns = decode_rows(table, header)
+            if header["stored_features"]:
+                self._lookup_lists.append(read_lookup_lists(table).drop_null())
+            self._decoded.append(columns)
         except TreeError:
             read_info(self._info_texts)  # a second model explains the error better
             raise

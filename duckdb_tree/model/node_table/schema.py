@@ -43,6 +43,19 @@ LIKELIHOOD_TABLE_TYPE = pa.struct(
 )
 NAIVE_BAYES_SCHEMA = pa.schema({"log_priors": pa.list_(pa.float64()), "likelihoods": pa.list_(LIKELIHOOD_TABLE_TYPE)})
 
+# The further column of trained boosted models. It is NULL except at the first root of a model with learned features.
+LOOKUP_TYPE = pa.struct(
+    {
+        "transform": pa.int32(),  # an index into the info's `transforms`
+        "inputs": pa.list_(pa.string()),
+        "keys": pa.list_(pa.string()),
+        "second_keys": pa.list_(pa.string()),  # NULL except for a pair of keys
+        "row_counts": pa.list_(pa.int64()),
+        "scores": pa.list_(pa.list_(pa.float64())),  # a list for each of the transform's `score_labels`
+    }
+)
+LOOKUPS_FIELD = pa.field("lookups", pa.list_(LOOKUP_TYPE))
+
 # Further columns of stream trees. The first is NULL at leaves, and the others at internal nodes.
 STREAM_STATE_SCHEMA = pa.schema(
     {

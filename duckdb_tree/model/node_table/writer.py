@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.node_table.derived_features import write_lookups
 from duckdb_tree.model.node_table.info import create_info, format_root_infos
 from duckdb_tree.model.node_table.naive_bayes import write_naive_bayes_columns
-from duckdb_tree.model.node_table.schema import NAIVE_BAYES_SCHEMA, NODE_SCHEMA, OPERATORS
+from duckdb_tree.model.node_table.schema import LOOKUPS_FIELD, NAIVE_BAYES_SCHEMA, NODE_SCHEMA, OPERATORS
 from duckdb_tree.model.tree import CATEGORICAL, LEAF, THRESHOLD, concatenate_trees
 from duckdb_tree.runtime.arrays import get_list_lengths
 from duckdb_tree.runtime.heap import release_free_memory
@@ -44,7 +45,7 @@ def format_row_counts(model: Model, node_indices: Array | slice) -> pa.Int64Arra
 class LazyNodeTable:
     """A node table whose rows are written when they are read, since it is several times larger than its Model.
 
-    With several `models`, which have the same classes and no further columns, it concatenates their node tables.
+    With several `models`, which have the same classes and no naive Bayes leaves, it concatenates their node tables.
     """
 
     def __init__(self, *models: Model) -> None:
@@ -54,9 +55,12 @@ class LazyNodeTable:
             self._extra_columns = write_naive_bayes_columns(leaves, model.features, len(self)) | model.learner_state
         release_free_memory(len(self))  # that of training, before DuckDB stores the rows
         info_texts: list[str | None] = []
-        for own in models:
+        lookups = [write_lookups(own.features) for own in models] if _has_lookups(model) else []
+        if lookups:
+            self._extra_columns = {LOOKUPS_FIELD.name: _place_lookups(lookups, models)}
+        for own, own_lookups in itertools.zip_longest(models, lookups):
             info = create_info(own)
-            info["model_id"] = _compute_model_id(own, info, self._extra_columns)
+            info["model_id"] = _compute_model_id(own, info, self._extra_columns, own_lookups)
             first_text, other_text = format_root_infos(info)
             info_texts += [first_text, *[other_text] * (own.tree_count - 1)]
         self._info_by_tree = info_texts
@@ -126,6 +130,19 @@ class LazyNodeTable:
         return batch
 
 
+def _has_lookups(model: Model) -> bool:
+    return model.kind_spec.has_lookups and not model.is_imported
+
+
+def _place_lookups(lookups: list[pa.StructArray], models: Sequence[Model]) -> pa.ListArray:
+    """Return the column `lookups`, which has each model's at its first root."""
+    node_offsets = np.cumsum([0, *(model.nodes.node_count for model in models)])
+    lengths = np.zeros(node_offsets[-1], np.int32)
+    lengths[node_offsets[:-1]] = list(map(len, lookups))
+    offsets = pa.array(np.append(0, lengths.cumsum()), pa.int32())
+    return pa.ListArray.from_arrays(offsets, pa.concat_arrays(lookups), mask=pa.array(lengths == 0))
+
+
 def _concatenate_models(models: Sequence[Model]) -> Model:
     """Each model keeps its own features and tree ids. Only writing can use the result."""
     nodes = concatenate_trees([model.nodes for model in models])
@@ -141,7 +158,9 @@ def _concatenate_models(models: Sequence[Model]) -> Model:
     )
 
 
-def _compute_model_id(model: Model, info: dict[str, Any], extra_columns: dict[str, pa.Array]) -> str:
+def _compute_model_id(
+    model: Model, info: dict[str, Any], extra_columns: dict[str, pa.Array], lookups: pa.Array | None
+) -> str:
     """Hash the model's content, so that models that differ only in their training options get the same id."""
     nodes = model.nodes
     statistics = model.nodes.class_statistics
@@ -153,6 +172,10 @@ def _compute_model_id(model: Model, info: dict[str, Any], extra_columns: dict[st
     if hashed_values := model.output.list_hashed_values(model):
         digest.update(json.dumps(hashed_values).encode())
     nested_arrays = [extra_columns[name] for name in NAIVE_BAYES_SCHEMA.names if name in extra_columns]
+    if "transforms" in info:
+        digest.update(json.dumps(info["transforms"]).encode())
+    if lookups:
+        nested_arrays.append(lookups)
     if len(children := ((nodes.split_kind[nodes.parent] == CATEGORICAL) & nodes.is_last_child).nonzero()[0]):
         nested_arrays.append(model.take_category_texts(children, np.ones(len(children), bool)))
     for buffer in itertools.chain(arrays, *map(_iter_logical_buffers, nested_arrays)):
