@@ -92,6 +92,8 @@ def _read_loss_options(objective: str, trailer: str) -> dict[str, Any]:
     match objective:
         case "poisson":
             return {"loss": "poisson"}
+        case "gamma":
+            return {"loss": "gamma"}
         case "regression_l1":
             return {"loss": "quantile", "quantile": 0.5}
         case "quantile" if "alpha" in parameters:

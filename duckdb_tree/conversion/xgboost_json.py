@@ -116,6 +116,8 @@ def _read_loss_options(objective: dict[str, Any]) -> dict[str, Any]:
     match objective:
         case {"name": "count:poisson"}:
             return {"loss": "poisson"}
+        case {"name": "reg:gamma"}:
+            return {"loss": "gamma"}
         case {"name": "reg:absoluteerror"}:
             return {"loss": "quantile", "quantile": 0.5}
         case {"name": "reg:quantileerror", "quantile_loss_param": {"quantile_alpha": alpha}}:

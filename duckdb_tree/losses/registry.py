@@ -20,6 +20,7 @@ LOSSES = {
     "quantile": LossSpec("quantile:QuantileLoss", option_name="quantile"),
     "poisson": LossSpec("tweedie:PoissonLoss"),
     "tweedie": LossSpec("tweedie:TweedieLoss", option_name="tweedie_power"),
+    "gamma": LossSpec("gamma:GammaLoss"),
 }
 
 

@@ -11,12 +11,13 @@ from xgboost import XGBRegressor
 from tests.support.boosting import create_new_rows, create_table, store_model
 from tests.support.sql import fetch_rows, fetch_value
 
-COLUMNS = "u(1) AS a, u(2) AS b, 1 + i % 3 AS w, floor(-ln((1 + u(3)) / 1000) * (1 + a / 200)) AS y"
+COLUMNS = "u(1) AS a, u(2) AS b, 1 + i % 3 AS w, ceil(-ln((1 + u(3)) / 1001) * (1 + a / 200)) AS y"
 METRICS = {
     "loss := 'squared_error'": metrics.mean_squared_error,
     "loss := 'quantile', quantile := 0.9": partial(metrics.mean_pinball_loss, alpha=0.9),
     "loss := 'poisson'": metrics.mean_poisson_deviance,
     "loss := 'tweedie', tweedie_power := 1.2": partial(metrics.mean_tweedie_deviance, power=1.2),
+    "loss := 'gamma'": metrics.mean_gamma_deviance,
 }
 
 
@@ -84,6 +85,8 @@ def test_a_target_outside_the_domain_of_the_loss_makes_it_null(connection):
             LGBMRegressor(objective="tweedie", tweedie_variance_power=1.2, verbose=-1),
             "loss := 'tweedie', tweedie_power := 1.2",
         ),
+        (LGBMRegressor(objective="gamma", verbose=-1), "loss := 'gamma'"),
+        (XGBRegressor(objective="reg:gamma"), "loss := 'gamma'"),
         (XGBRegressor(objective="reg:quantileerror", quantile_alpha=0.9), "loss := 'quantile', quantile := 0.9"),
         (XGBRegressor(objective="reg:tweedie", tweedie_variance_power=1.2), "loss := 'tweedie', tweedie_power := 1.2"),
     ],

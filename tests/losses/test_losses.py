@@ -21,6 +21,7 @@ CASES = {
     "quantile": ({"loss": "quantile", "quantile": 0.8}, 0, partial(metrics.mean_pinball_loss, alpha=0.8), 1),
     "poisson": ({"loss": "poisson"}, 0, metrics.mean_poisson_deviance, 2),
     "tweedie": ({"loss": "tweedie", "tweedie_power": 1.3}, 0, partial(metrics.mean_tweedie_deviance, power=1.3), 2),
+    "gamma": ({"loss": "gamma"}, 0, metrics.mean_gamma_deviance, 2),
 }
 
 
@@ -51,6 +52,8 @@ def test_loss_and_derivatives(name):
     generator = np.random.default_rng(0)
     scores = generator.normal(size=(class_count if class_count > 2 else 1, ROW_COUNT))
     actual = generator.integers(class_count, size=ROW_COUNT) if class_count else generator.poisson(1.5, ROW_COUNT)
+    if name == "gamma":
+        actual = generator.gamma(2, 0.5, ROW_COUNT)
     scores += 3 * STEP * (abs(scores - actual) < STEP)  # away from the quantile loss's kink
     predictions = loss.link.compute_means(scores).T
     if loss.link is LOGIT:

@@ -172,6 +172,7 @@ def test_an_outlier_and_extreme_scales_do_not_hide_the_signal(connection):
     ("options", "phrase"),
     [
         ("loss := 'poisson'", "has range [-1, 3]"),
+        ("loss := 'gamma'", "needs a target above 0"),
         ("loss := 'tweedie', tweedie_power := 2", "tweedie_power cannot be 2"),
         ("quantile := 0.9", "applies only to loss := 'quantile'"),
         ("loss := 'quantile', task := 'classification'", "does not apply"),

@@ -89,7 +89,7 @@ def test_probabilities_keep_the_class_totals(connection, target):
         assert total == pytest.approx(count, rel=0.01)
 
 
-@pytest.mark.parametrize("loss", ["poisson", "tweedie", "squared_error", "quantile"])
+@pytest.mark.parametrize("loss", ["poisson", "tweedie", "gamma", "squared_error", "quantile"])
 def test_small_means_are_fitted_beside_a_huge_one(connection, loss):
     create_table(connection, 2000, "i % 4 AS g, [1, 5, 20, 1000000][g + 1] AS y")
     store_model(connection, f"loss := '{loss}'")
