@@ -226,6 +226,9 @@ class Options:
     random_thresholds: bool | None = _declare_option(
         None, _BOOLEAN, "Whether a boosted tree tries only two random thresholds of a feature, which resists noise.",
         "chosen from the data", sklearn="splitter", lightgbm="extra_trees")
+    effort: str = _declare_option(
+        "medium", _accept_choices("low", "medium", "high"),
+        "How many settings boosting validates and averages. With `trees`, it trains one model.")
     early_stopping_rounds: int | None = _declare_option(
         None, _accept_integers(1, MAX_TREES), "Boosting stops after this many rounds without improvement.",
         "chosen from the learning rate", sklearn="n_iter_no_change", lightgbm="early_stopping_round")

@@ -14,6 +14,14 @@ class Link(NamedTuple):
     compute_means: Callable[[Array], Array]
 
 
+def _compute_log_odds(probabilities: Array) -> Array:
+    return np.log(probabilities / (1 - probabilities))
+
+
+def _compute_sigmoid(scores: Array) -> Array:
+    return (1 + np.tanh(scores / 2)) / 2
+
+
 def _compute_softmax(scores: Array) -> Array:
     terms = np.exp(scores - scores.max(axis=0))
     return terms / terms.sum(axis=0)
@@ -21,5 +29,5 @@ def _compute_softmax(scores: Array) -> Array:
 
 IDENTITY = Link("identity", np.copy, np.copy)
 LOG = Link("log", np.log, np.exp)
-LOGIT = Link("logit", lambda means: np.log(means / (1 - means)), lambda scores: (1 + np.tanh(scores / 2)) / 2)
+LOGIT = Link("logit", _compute_log_odds, _compute_sigmoid)
 SOFTMAX = Link("softmax", np.log, _compute_softmax)

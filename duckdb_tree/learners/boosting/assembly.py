@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from duckdb_tree.learners.boosting.hyperparameters import Hyperparameters
 from duckdb_tree.learners.boosting.problem import Problem
 from duckdb_tree.learners.boosting.recorder import RecordedTrees
 from duckdb_tree.learners.boosting.run import Run
+from duckdb_tree.losses.base import Scaling
 from duckdb_tree.model.boosting import create_boosted_tree
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.raw_scores import RawScores
@@ -25,24 +27,32 @@ class Member:
 
     trees: RecordedTrees
     binnings: list[FeatureBinning]  # of the run's features
-    value_scale: float  # converts the recorded values to the model's
+    scaling: Scaling
+    parameters: Hyperparameters
+    round_count: int
+    scores_id: int  # of its saved scores
+    weight: float  # in the average of the members
     time_limit: FeatureBinning | None = None  # its trees add nothing for a row that is later than all of these bins
 
     @classmethod
-    def from_run(cls, run: Run, round_count: int, weight: float = 1.0) -> Member:
-        return cls(run.booster.collect_trees(round_count), run.binnings, weight * run.scaling.score_unit)
+    def from_run(cls, run: Run, weight: float) -> Member:
+        return cls(
+            trees=run.booster.collect_trees(),
+            binnings=run.binnings,
+            scaling=run.scaling,
+            parameters=run.candidate.parameters,
+            round_count=run.booster.round_count,
+            scores_id=run.scores_id,
+            weight=weight,
+        )
 
 
 def assemble_model(
-    problem: Problem,
-    members: Sequence[Member],
-    output: RawScores,
-    learned_binnings: list[FeatureBinning],
-    options: dict[str, Any],
-    extra_info: dict[str, Any],
+    problem: Problem, members: Sequence[Member], output: RawScores, options: dict[str, Any], extra_info: dict[str, Any]
 ) -> Model:
-    """`learned_binnings` are those of the learned features that the model stores."""
-    binnings = [*problem.metadata.binnings, *learned_binnings]
+    # All members have the same learned features, because they have the same rows.
+    learned = [binning for values in problem.learned_features.get_final_values() for binning in values.binnings]
+    binnings = [*problem.metadata.binnings, *learned]
     index_by_name = {binning.column.name: index for index, binning in enumerate(binnings)}
     nodes = concatenate_trees([_create_trees(problem, member, index_by_name) for member in members])
     metadata = replace(problem.metadata, binnings=binnings)
@@ -63,12 +73,11 @@ def _create_trees(problem: Problem, member: Member, index_by_name: dict[str, int
         split_arrays["threshold"][is_root] = member.time_limit.max_values[-1]
     model_features = np.array([*(index_by_name[binning.column.name] for binning in member.binnings), -1], np.int32)
     split_arrays["feature"] = model_features[split_arrays["feature"]]
-    output_classes = problem.loss.select_output_means(np.arange(problem.target.target_count))
     return create_boosted_tree(
-        value=records["value"][order] * member.value_scale,
+        value=records["value"][order] * (member.weight * member.scaling.score_unit),
         weight=records["weight"][order] * problem.target.weight_scale,
         row_count=records["row_count"][order],
-        tree_classes=np.resize(output_classes, np.count_nonzero(is_root)),
+        tree_classes=np.resize(problem.output_classes, np.count_nonzero(is_root)),
         **split_arrays,
     )
 

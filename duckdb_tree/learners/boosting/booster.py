@@ -1,5 +1,7 @@
 """Runs the phases of state.py: inside one kernel on this process's threads, or one at a time on a cluster."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from duckdb_tree.learners.boosting import fork_join
@@ -51,7 +53,7 @@ class Booster:
         shards.update_shards(BoostingShard.start_run, spec)
         self._rows: BoostingRowState | None = None  # on a cluster, the workers have them
         if isinstance(shards, BoostingShard):
-            self._rows, self._sums = shards.get_run_state(spec.run_id)
+            self._rows, self._sums = shards.get_run_state(spec.slot)
         else:
             self._sums = spec.allocate_sums(1, bin_count, context)
 
@@ -92,8 +94,8 @@ class Booster:
         """float64 (round_count + 1,): the scaled validation loss after each number of rounds."""
         return self._coordinator.recorder.loss_sums[: self.round_count + 1]
 
-    def grow_rounds(self, round_count: int) -> None:
-        """Continue until there are `round_count` rounds."""
+    def grow_rounds(self, round_count: int, report_rounds: Callable[[float], None]) -> None:
+        """Continue until there are `round_count` rounds. `report_rounds` takes the rounds that each batch adds."""
         recorder = self._coordinator.recorder
         tree_count = round_count * self._spec.output_count
         for first_tree in range(self._tree.status["tree_index"].item(), tree_count, self._batch_size):
@@ -104,13 +106,10 @@ class Booster:
             else:
                 self._run_threads(self._rows)
             self._batches.append(recorder.copy_batch())
+            report_rounds((stop_tree - first_tree) / self._spec.output_count)
 
-    def collect_trees(self, round_count: int) -> RecordedTrees:
-        """Return the trees of the first rounds."""
-        nodes, splits, left_categories = concatenate_batches(self._batches)
-        tree_starts = np.append(np.flatnonzero(nodes["parent"] < 0), len(nodes))
-        node_count = tree_starts[round_count * self._spec.output_count]
-        return RecordedTrees(nodes[:node_count], splits[:node_count], left_categories)
+    def collect_trees(self) -> RecordedTrees:
+        return concatenate_batches(self._batches)
 
     def _run_threads(self, rows: BoostingRowState) -> None:
         block_count = len(self._sums.totals)
@@ -126,7 +125,7 @@ class Booster:
         while is_running:
             self._context.raise_if_cancelled()
             tree = _copy_used_entries(self._tree)
-            results = self._shards.update_shards(BoostingShard.run_phase, self._spec.run_id, tree)
+            results = self._shards.update_shards(BoostingShard.run_phase, self._spec.slot, tree)
             for sums, values in zip(self._sums, results.arrays, strict=True):
                 used_corner = tuple(map(slice, values.shape))
                 sums[0][used_corner] = values

@@ -25,24 +25,18 @@ class Hyperparameters:
     random_thresholds: bool = False
 
 
-def list_candidates(options: Options, row_count: int) -> list[Hyperparameters]:
-    """Return the settings that early stopping chooses among. Without it, the first is used.
-
-    Deep trees suit clean targets, and shallow, randomized ones noisy targets.
-    """
-    deep = Hyperparameters(
+def create_base_parameters(row_count: int) -> Hyperparameters:
+    """Return deep trees with little regularization, which suit clean targets."""
+    return Hyperparameters(
         learning_rate=round(min(max(0.1 * (row_count / 20_000) ** 0.2, 0.06), 0.2), 2),
         l2_regularization=0.3,
         row_fraction=min(0.5, float(f"{_MAX_SAMPLE_ROWS / row_count:.2g}")),
         feature_fraction=0.5,
         max_depth=min(max(round(math.log2(row_count / 75)), 6), 8),
     )
-    shallow = replace(deep, l2_regularization=5.0, feature_fraction=0.3, max_depth=3, random_thresholds=True)
-    candidates = [_apply_options(defaults, options, row_count) for defaults in (deep, shallow)]
-    return list(dict.fromkeys(candidates))
 
 
-def _apply_options(defaults: Hyperparameters, options: Options, row_count: int) -> Hyperparameters:
+def apply_options(defaults: Hyperparameters, options: Options, row_count: int) -> Hyperparameters:
     if "max_leaves" in options.explicit_names:
         defaults = replace(defaults, max_depth=MAX_DEPTH)
     result = replace(defaults, **options.select_values([*options.explicit_names & vars(defaults).keys()]))

@@ -50,6 +50,10 @@ class LearnedFeatures:
             self._values_by_validation[validation] = self._context.parallel_map(fit_one, self._code_indices, cost)
         return self._values_by_validation[validation]
 
+    def get_final_values(self) -> list[LearnedValues]:
+        """Return those that were fitted to all rows."""
+        return self._values_by_validation[NO_VALIDATION]
+
     def _fit_transform(self, validation: Validation, target: ScoredTarget, indices: CodeIndices) -> LearnedValues:
         columns = [self._metadata.coded_columns[index] for index in indices]
         sums = self._sum_targets(indices, validation)

@@ -5,11 +5,11 @@ from typing import Any
 
 from duckdb_tree.errors import Argument, TreeError
 from duckdb_tree.learners.base import DistributedLearner
-from duckdb_tree.learners.boosting.assembly import assemble_model
+from duckdb_tree.learners.boosting.assembly import Member, assemble_model
 from duckdb_tree.learners.boosting.problem import Problem
 from duckdb_tree.learners.boosting.shard import BoostingShard, Shards
 from duckdb_tree.learners.boosting.time_axis import find_time_axis
-from duckdb_tree.learners.boosting.training import train_ensemble
+from duckdb_tree.learners.boosting.training import Ensemble, train_ensemble
 from duckdb_tree.losses.registry import LOSSES, create_loss, get_default_loss_name
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.raw_scores import RawScores
@@ -51,10 +51,20 @@ class BoostingLearner(DistributedLearner[Any]):
         )
 
         ensemble = train_ensemble(problem)
-        run = ensemble.last_run
-        output = RawScores(link=loss.link.name, baseline=tuple(ensemble.baseline.tolist()), bounds=run.scaling.bounds)
+        first = ensemble.members[0]
+        baseline = tuple(ensemble.baseline.tolist())
+        output = RawScores(link=loss.link.name, baseline=baseline, bounds=first.scaling.bounds)
         loss_option = LOSSES[str(options.loss)].option_name
-        recorded = options.select_values([*_RECORDED_OPTIONS, *filter(None, [loss_option])])
-        recorded |= {"trees": ensemble.round_count} | vars(ensemble.parameters)
-        learned = run.learned_binnings
-        return assemble_model(problem, ensemble.members, output, learned, recorded, ensemble.extra_info)
+        recorded = options.select_values([*_RECORDED_OPTIONS, *filter(None, [loss_option])]) | _list_settings(first)
+        return assemble_model(problem, ensemble.members, output, recorded, _describe_validation(ensemble))
+
+
+def _list_settings(member: Member) -> dict[str, Any]:
+    return {"trees": member.round_count} | vars(member.parameters)
+
+
+def _describe_validation(ensemble: Ensemble) -> dict[str, Any]:
+    if not ensemble.validation_losses:
+        return {}
+    members = [{"weight": member.weight} | _list_settings(member) for member in ensemble.members]
+    return {"validation_loss": ensemble.validation_losses, "members": members}

@@ -10,7 +10,7 @@ import numpy as np
 
 from duckdb_tree.learners.boosting.hyperparameters import Hyperparameters
 from duckdb_tree.learners.boosting.problem import Problem
-from duckdb_tree.learners.boosting.run import FeatureView, Run
+from duckdb_tree.learners.boosting.run import Candidate, Run
 from duckdb_tree.model.tree import LEAF
 
 _MIN_LEARNING_RATE = 1e-6
@@ -36,9 +36,9 @@ def measure_explained_fraction(problem: Problem, parameters: Hyperparameters) ->
     row_count = problem.metadata.row_count
     sample_count = min(row_count, _TRIAL_ROWS)
     trial = replace(parameters, row_fraction=sample_count / row_count, feature_fraction=1.0, random_thresholds=False)
-    booster = Run(problem, trial, FeatureView()).booster
-    booster.grow_rounds(1)
-    nodes, splits, _ = booster.collect_trees(1)
+    run = Run(problem, Candidate(trial))
+    run.grow_rounds(1)
+    nodes, splits, _ = run.booster.collect_trees()
     is_root = nodes["parent"] < 0
     root_errors = splits["sum_squared_error"][is_root][is_root.cumsum() - 1]
     is_split = (splits["kind"] != LEAF) & (root_errors > 0)

@@ -8,6 +8,7 @@ import numpy as np
 from duckdb_tree.learners.boosting.leaf_assignment import LEAF_PADDING, LeafRules
 from duckdb_tree.learners.boosting.packed_histogram import create_packed_rows
 from duckdb_tree.learners.boosting.row_state import TILE_ROWS, BoostingRowState, Sample
+from duckdb_tree.learners.boosting.saved_scores import WeightedScores
 from duckdb_tree.learners.boosting.state import LEAF_BUCKETS, TOTAL_COUNT, BlockSums, SumScales
 from duckdb_tree.losses.base import Loss, LossRows, Scaling
 from duckdb_tree.runtime.context import ExecutionContext
@@ -56,10 +57,10 @@ class OutlierLimits(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RunSpec:
-    run_id: int  # a run replaces those with the same or a higher id
+    slot: int  # a run replaces those in the same or a higher slot
     validation: Validation
     features: RunFeatures
-    initial_scores_name: str | None  # of saved scores, from which the run continues
+    initial_scores: WeightedScores  # from which the run continues, if there are any
     limits: OutlierLimits
     loss: Loss
     scaling: Scaling
@@ -88,8 +89,8 @@ class RunRows(NamedTuple):
     """A shard's rows, in the order of its dataset."""
 
     dataset: BinnedDataset
-    training_rows: Array  # uint32
-    validation_rows: Array
+    order: Array  # uint32 (row_count,): the training rows, and then the validation rows
+    training_count: int
     weights: Array  # int64 (row_count,), or empty
     row_seeds: Array  # int64 (row_count,)
     folds: Array  # uint8 (row_count,): for cross-fitting, if there are learned features
@@ -103,8 +104,8 @@ def create_row_state(
     dataset = rows.dataset
     allocate = context.allocate_array
     row_count = dataset.row_count
-    training_count = len(rows.training_rows)
-    order = np.concatenate([rows.training_rows, rows.validation_rows], out=allocate(row_count, np.uint32))
+    training_count = rows.training_count
+    order = rows.order
 
     def reorder_rows(array: Array) -> Array:
         if training_count == row_count or not array.size:
@@ -158,7 +159,7 @@ def _gather_features(features: RunFeatures, rows: RunRows, order: Array, context
     dataset = rows.dataset
     feature_count = len(features.indices) + sum(len(values.binnings) for values in features.learned)
     is_whole_dataset = feature_count == len(features.indices) == len(dataset.binnings) and not features.max_bins
-    if is_whole_dataset and not len(rows.validation_rows):
+    if is_whole_dataset and rows.training_count == len(order):
         return dataset.binned_features
     out = context.allocate_array((feature_count, len(order)), dataset.binned_features.dtype)
 

@@ -1,9 +1,9 @@
 """The rows that one process holds for boosting, and the learner's queries on them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,7 +12,10 @@ from duckdb_tree.learners.boosting.order_statistics import SortedColumn
 from duckdb_tree.learners.boosting.row_phases import run_block
 from duckdb_tree.learners.boosting.row_state import BoostingRowState
 from duckdb_tree.learners.boosting.run_setup import RunRows, RunSpec, Validation, create_row_state
-from duckdb_tree.learners.boosting.state import LEAVES, ROOT, SPLIT, BlockSums, TreeState
+from duckdb_tree.learners.boosting.saved_scores import SavedScores, WeightedScores
+from duckdb_tree.learners.boosting.state import LEAVES, MAX_ROW_LOSS, ROOT, SPLIT, BlockSums, TreeState
+from duckdb_tree.losses.base import MAX_KERNEL_ROWS
+from duckdb_tree.losses.links import Link
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.cpus import get_cpu_count
 from duckdb_tree.runtime.hashing import update_hashes
@@ -23,8 +26,6 @@ from duckdb_tree.training.derivation.target_sums import ALL_FOLDS, FOLD_COUNT, C
 from duckdb_tree.training.growth.sampling import compute_row_seeds, find_selected_rows
 from duckdb_tree.training.objective.target import accumulate_node_sums
 from duckdb_tree.training.splitting.types import count_global_bins
-
-_SCORES_PER_BATCH = 1 << 18
 
 
 class Shards(Protocol):
@@ -46,6 +47,13 @@ class PhaseResult:
         return PhaseResult(list(map(np.add, self.arrays, other.arrays, strict=True)))
 
 
+class _ShardRun(NamedTuple):
+    spec: RunSpec
+    order: Array  # as in `RunRows`
+    rows: BoostingRowState
+    sums: BlockSums
+
+
 class BoostingShard:
     """Each row has two int64 keys, and the validation rows of a run are a range of either.
 
@@ -55,9 +63,9 @@ class BoostingShard:
     def __init__(self, dataset: BinnedDataset, seed: int, time_feature: int | None, context: ExecutionContext) -> None:
         self._dataset = dataset
         self._context = context
-        self._runs: dict[int, tuple[RunSpec, BoostingRowState, BlockSums]] = {}
+        self._runs: dict[int, _ShardRun] = {}
         self._row_ids: dict[CodeIndices, RowIds] = {}
-        self._saved_scores: dict[str, Array] = {}  # float64 (output_count, row_count): raw scores, by name
+        self._saved_scores = SavedScores(context)
         statistics = dataset.row_statistics
         row_hashes = context.copy_array(dataset.row_hashes)
         update_hashes(statistics.target_values, row_hashes)
@@ -109,28 +117,30 @@ class BoostingShard:
         return self._get_row_ids(code_indices).sum_targets(self._dataset.row_statistics, folds, score_by_label)
 
     def start_run(self, spec: RunSpec) -> int:
-        self._runs = {run_id: run for run_id, run in self._runs.items() if run_id < spec.run_id}
+        self._runs = {slot: run for slot, run in self._runs.items() if slot < spec.slot}
         training_rows, validation_rows = self._find_rows_by_role(spec.validation)
+        order = self._context.allocate_array(self._dataset.row_count, np.uint32)
+        np.concatenate([training_rows, validation_rows], out=order)
         rows = RunRows(
             dataset=self._dataset,
-            training_rows=training_rows,
-            validation_rows=validation_rows,
+            order=order,
+            training_count=len(training_rows),
             weights=self._weights,
             row_seeds=self._row_seeds,
             folds=self._assign_folds(spec.validation) if spec.features.learned else np.empty(0, np.uint8),
             row_ids=[self._get_row_ids(values.code_indices) for values in spec.features.learned],
-            initial_scores=self._saved_scores[spec.initial_scores_name] if spec.initial_scores_name else None,
+            initial_scores=self._saved_scores.compute_average(spec.initial_scores) if spec.initial_scores else None,
         )
         # Idle threads spin, so there are no more of them than cores.
         thread_count = min(self._context.thread_count // spec.concurrent_run_count, get_cpu_count())
-        self._runs[spec.run_id] = spec, *create_row_state(spec, rows, thread_count, self._context)
+        self._runs[spec.slot] = _ShardRun(spec, order, *create_row_state(spec, rows, thread_count, self._context))
         return 0
 
-    def get_run_state(self, run_id: int) -> tuple[BoostingRowState, BlockSums]:
-        return self._runs[run_id][1:]
+    def get_run_state(self, slot: int) -> tuple[BoostingRowState, BlockSums]:
+        return self._runs[slot].rows, self._runs[slot].sums
 
-    def run_phase(self, run_id: int, tree: TreeState) -> PhaseResult:
-        rows, sums = self.get_run_state(run_id)
+    def run_phase(self, slot: int, tree: TreeState) -> PhaseResult:
+        rows, sums = self.get_run_state(slot)
         tree = TreeState(*map(np.copy, tree))  # a deserialized array can be read-only
         blocks = range(len(sums.totals))
         self._context.parallel_map(lambda block: run_block(rows, tree, sums, block), blocks, 1e6 * len(blocks))
@@ -142,36 +152,43 @@ class BoostingShard:
         histograms = sums.histograms[:, :histogram_count, : status["word_count"], :bin_count]
         return PhaseResult([array.sum(axis=0) for array in (sums.totals, histograms, sums.leaf_sums[:, :leaf_count])])
 
-    def save_scores(self, run_id: int, name: str) -> int:
-        """Keep the raw scores that a run has reached, in the order of the dataset."""
-        spec, rows, _ = self._runs[run_id]
-        scores = rows.loss_rows.scores
-        saved = self._saved_scores[name] = self._context.allocate_array(scores.shape, np.float64)
-        training_rows, validation_rows = self._find_rows_by_role(spec.validation)
-        saved[:, training_rows] = scores[:, : len(training_rows)]
-        saved[:, validation_rows] = scores[:, len(training_rows) :]
+    def save_scores(self, slot: int, scores_id: int) -> int:
+        spec, order, rows, _ = self._runs[slot]
+        saved = self._saved_scores.allocate_scores(scores_id, rows.loss_rows.scores.shape)
+        saved[:, order] = rows.loss_rows.scores
         spec.scaling.restore_raw_scores(saved)
         return 0
 
-    def sum_predictions(self, run_id: int, score_shifts: Array) -> Array:
-        """Return int64 (output_count,): the weighted sum of the predictions, if each score were shifted.
+    def sum_validation_losses(self, slot: int, terms: WeightedScores) -> int:
+        """Return the loss of an average of scores on a finished run's validation rows, in arbitrary units."""
+        spec, order, rows, _ = self._runs[slot]
+        loss_rows = rows.loss_rows
+        first_row = loss_rows.residuals.shape[1]
+        scores = self._saved_scores.compute_average(terms, order[first_row:])
+        spec.scaling.convert_raw_scores(scores)
+        loss_rows.scores[:, first_row:] = scores
+        for start in range(first_row, len(order), MAX_KERNEL_ROWS):
+            spec.loss.kernels.compute_losses(start, min(start + MAX_KERNEL_ROWS, len(order)), loss_rows)
+        fractions = np.minimum(loss_rows.losses[first_row:] * (spec.scales.derivative / MAX_ROW_LOSS), 1)
+        weights = rows.weights[first_row:] * spec.scales.weight if len(rows.weights) else 1.0
+        return int((fractions * weights * spec.scales.integer).astype(np.int64).sum())
 
-        They are in the kernels' units, and scaled as derivatives are. The run must have no validation rows.
-        """
-        spec, rows, _ = self._runs[run_id]
-        scales = rows.scales
-        batch_size = _SCORES_PER_BATCH // len(score_shifts)
+    def release_scores(self, kept_ids: Sequence[int]) -> int:
+        self._saved_scores.release_scores(kept_ids)
+        return 0
 
-        def sum_batch(start: int) -> Array:
-            batch = slice(start, start + batch_size)
-            means = spec.loss.link.compute_means(rows.loss_rows.scores[:, batch] + score_shifts[:, None])
-            terms = np.clip(means * scales.derivative, -1, 1) * scales.integer
-            if len(rows.weights):
-                terms *= rows.weights[batch] * scales.weight
-            return terms.astype(np.int64).sum(axis=1)
+    def sum_predictions(self, terms: WeightedScores, shifts: Array, link: Link, max_mean: float, scale: float) -> Array:
+        """Return int64 (output_count,): the weighted sum of the predictions times `scale`, if each score is shifted."""
+        sums = np.zeros(len(shifts), np.int64)
+        for rows, scores in self._saved_scores.iter_averages(terms):
+            means = link.compute_means(scores + shifts[:, None]).clip(-max_mean, max_mean)
+            sums += self._sum_weighted(rows, means * scale)
+        return sums
 
-        starts = range(0, self._dataset.row_count, batch_size)
-        return np.sum(self._context.parallel_map(sum_batch, starts, 10 * rows.loss_rows.scores.size), axis=0)
+    def _sum_weighted(self, rows: slice | Array, values: Array) -> Array:
+        """Round each term to an integer, so that the sum does not depend on the order of the rows."""
+        terms = values * self._weights[rows] if len(self._weights) else values
+        return terms.astype(np.int64).sum(axis=-1)
 
     @functools.cached_property
     def _sorted_fold_keys(self) -> SortedColumn:

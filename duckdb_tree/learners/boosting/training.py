@@ -1,98 +1,177 @@
 """The runs that make up a model. A table with times gets a first stage for later rows, and a second for the rest."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import NamedTuple
 
 from duckdb_tree.errors import Argument, TreeError
 from duckdb_tree.learners.boosting.assembly import Member
-from duckdb_tree.learners.boosting.early_stopping import Candidate, Fold, grow_runs, select_candidate, start_runs
-from duckdb_tree.learners.boosting.hyperparameters import Hyperparameters, list_candidates
+from duckdb_tree.learners.boosting.blending import weigh_trials
+from duckdb_tree.learners.boosting.early_stopping import Fold, Trial, grow_runs, run_trial, run_trials, start_runs
+from duckdb_tree.learners.boosting.hyperparameters import Hyperparameters, apply_options, create_base_parameters
 from duckdb_tree.learners.boosting.learning_rate import choose_learning_rate
+from duckdb_tree.learners.boosting.portfolio import Portfolio, choose_portfolio
 from duckdb_tree.learners.boosting.problem import Problem
-from duckdb_tree.learners.boosting.run import FeatureView, Run
+from duckdb_tree.learners.boosting.run import Candidate, Run
+from duckdb_tree.learners.boosting.run_setup import Validation
+from duckdb_tree.learners.boosting.saved_scores import WeightedScores
+from duckdb_tree.learners.boosting.shard import BoostingShard
 from duckdb_tree.learners.boosting.time_axis import TimeUse
+from duckdb_tree.learners.boosting.totals import fit_baseline_shifts
 from duckdb_tree.learners.boosting.validation import choose_folds
 from duckdb_tree.runtime.jit import Array
 
-_MIN_VALIDATED_ROWS = 10  # fewer rows get the default of `trees`
-_SCREENING_RATE_FACTOR = 2.5
+_MIN_ROWS_TO_SPLIT_INTO_FOLDS = 10
+_MIN_VALIDATED_ROWS = 40  # on fewer rows, validation is noisier than a fixed small model
+_VALIDATION_OPTIONS = frozenset({"early_stopping_rounds", "fold_by", "order_by", "learning_rate"})
+_TINY_ROUND_COUNT = 10
+_FAST_RATE_FACTOR = 2.5
+_BLENDED_LOSS_FACTOR = 1.03  # a trial that is worse than the best by more than this adds little to an average
 _MIN_REFINEMENT_GAIN = 0.002  # of the validation loss
+_MAX_REFINEMENT_ROUNDS = 300
+
+
+class HeldOutScores(NamedTuple):
+    """Saved scores of a run that was not trained on the rows of `validation`, and their weight in an average."""
+
+    validation: Validation
+    scores_id: int
+    weight: float
 
 
 @dataclass
 class Ensemble:
-    members: list[Member]
+    members: list[Member]  # the heaviest first
+    terms: WeightedScores  # whose sum is the raw scores of the training rows
     baseline: Array
-    last_run: Run
-    parameters: Hyperparameters
-    round_count: int
-    extra_info: dict[str, Any] = field(default_factory=dict)
+    validation_losses: list[float] = field(default_factory=list)  # of the first member, after each round
+    held_out: list[HeldOutScores] = field(default_factory=list)
+    future_held_out: list[HeldOutScores] = field(default_factory=list)  # of the latest rows, from the earlier ones
 
 
 def train_ensemble(problem: Problem) -> Ensemble:
     options = problem.options
-    settings = list_candidates(options, problem.metadata.row_count)
-    if "trees" in options.explicit_names or problem.metadata.row_count < _MIN_VALIDATED_ROWS:
-        parameters = settings[0]
-        if options.learning_rate is None:
-            parameters = replace(parameters, learning_rate=choose_learning_rate(problem, parameters, options.trees))
-        return _train_on_all_rows(problem, Candidate(parameters, FeatureView(TimeUse.LAST_PERIOD)), options.trees)
-
-    time_folds = _choose_folds(problem, is_by_time=True) if problem.time_axis else []
-    folds = time_folds or _choose_folds(problem, is_by_time=False)
-    view = _select_view(problem, settings[0], folds)
-    selection = select_candidate(problem, [Candidate(parameters, view) for parameters in settings], folds)
-    ensemble = _train_on_all_rows(problem, selection.candidate, selection.round_count)
-    ensemble.extra_info["validation_loss"] = selection.losses[1:].tolist()
-    if time_folds and not options.order_by:
-        _refine_for_past_rows(problem, ensemble, selection.candidate, settings)
+    row_count = problem.metadata.row_count
+    min_row_count = (
+        _MIN_ROWS_TO_SPLIT_INTO_FOLDS if options.explicit_names & _VALIDATION_OPTIONS else _MIN_VALIDATED_ROWS
+    )
+    if "trees" in options.explicit_names:
+        ensemble = _train_fixed_rounds(problem, options.trees)
+    elif row_count < min_row_count:
+        ensemble = _train_tiny_table(problem)
+    else:
+        ensemble = _train_with_validation(problem)
+    ensemble.baseline = ensemble.baseline + fit_baseline_shifts(problem, ensemble.terms)
     return ensemble
 
 
-def _choose_folds(problem: Problem, is_by_time: bool) -> list[Fold]:
-    folds = [Fold(validation) for validation in choose_folds(problem.shards, problem.metadata.row_count, is_by_time)]
+def _train_fixed_rounds(problem: Problem, round_count: int) -> Ensemble:
+    row_count = problem.metadata.row_count
+    parameters = apply_options(create_base_parameters(row_count), problem.options, row_count)
+    if problem.options.learning_rate is None:
+        parameters = replace(parameters, learning_rate=choose_learning_rate(problem, parameters, round_count))
+    return _average_members([_train_member(problem, Candidate(parameters, TimeUse.LAST_PERIOD), round_count)])
+
+
+def _train_tiny_table(problem: Problem) -> Ensemble:
+    if problem.options.learning_rate is not None:
+        return _train_fixed_rounds(problem, problem.options.trees)
+    defaults = Hyperparameters(
+        learning_rate=0.3, l2_regularization=2.0, row_fraction=1.0, feature_fraction=0.7, max_depth=2
+    )
+    parameters = apply_options(defaults, problem.options, problem.metadata.row_count)
+    return _average_members([_train_member(problem, Candidate(parameters, TimeUse.LAST_PERIOD), _TINY_ROUND_COUNT)])
+
+
+def _train_with_validation(problem: Problem) -> Ensemble:
+    portfolio = choose_portfolio(problem.options, problem.metadata.row_count, problem.output_count)
+    time_folds = _choose_folds(problem, portfolio, is_by_time=True) if problem.time_axis else []
+    folds = time_folds or _choose_folds(problem, portfolio, is_by_time=False)
+    time_use = _select_time_use(problem, folds)
+    candidates = [Candidate(setting, time_use, index) for index, setting in enumerate(portfolio.settings)]
+    trials = run_trials(problem, candidates, folds, _BLENDED_LOSS_FACTOR if portfolio.share_count > 1 else 1.0)
+    weighted_trials = weigh_trials(problem, trials, portfolio.share_count)
+    held_out = [scores for trial, weight in weighted_trials for scores in _list_held_out(trial, folds, weight)]
+    problem.shards.update_shards(BoostingShard.release_scores, [scores.scores_id for scores in held_out])
+
+    members = [_train_member(problem, trial.candidate, trial.round_count, weight) for trial, weight in weighted_trials]
+    ensemble = _average_members(members)
+    first_trial = weighted_trials[0][0]
+    ensemble.validation_losses = first_trial.losses[1:].tolist()
+    if time_folds:
+        ensemble.future_held_out = held_out
+    else:
+        ensemble.held_out = held_out
+    if time_folds and not problem.options.order_by:
+        _refine_for_past_rows(problem, ensemble, first_trial, _choose_folds(problem, portfolio, is_by_time=False))
+    return ensemble
+
+
+def _choose_folds(problem: Problem, portfolio: Portfolio, is_by_time: bool) -> list[Fold]:
+    row_count = problem.metadata.row_count
+    validations = choose_folds(problem.shards, row_count, portfolio.sufficient_validation_rows, is_by_time)
     name = "order_by" if is_by_time else "fold_by"
-    if not folds and getattr(problem.options, name):
+    if not validations and getattr(problem.options, name):
         reason = t"early stopping needs at least 2 distinct values in {Argument(name)}, but there is 1"
         raise TreeError(reason, t"omit {Argument(name)}, or pass {Argument('trees')}")
-    return folds
+    return [Fold(validation) for validation in validations]
 
 
-def _select_view(problem: Problem, parameters: Hyperparameters, folds: list[Fold]) -> FeatureView:
+def _select_time_use(problem: Problem, folds: Sequence[Fold]) -> TimeUse:
     if not problem.time_axis or not problem.time_axis.features:
-        return FeatureView()
-    views = [FeatureView(time_use) for time_use in (TimeUse.LAST_PERIOD, TimeUse.FULL, TimeUse.NONE)]
-    fast = replace(
-        parameters, learning_rate=min(_SCREENING_RATE_FACTOR * parameters.learning_rate, 1), early_stopping_rounds=10
-    )
-    return select_candidate(problem, [Candidate(fast, view) for view in views], folds).candidate.view
+        return TimeUse.FULL
+    parameters = _create_fast_parameters(problem)
+    candidates = [Candidate(parameters, time_use) for time_use in (TimeUse.LAST_PERIOD, TimeUse.FULL, TimeUse.NONE)]
+    return min(run_trials(problem, candidates, folds), key=lambda trial: trial.loss).candidate.time_use
 
 
-def _train_on_all_rows(problem: Problem, candidate: Candidate, round_count: int) -> Ensemble:
-    run = Run(problem, *candidate)
-    run.booster.grow_rounds(round_count)
-    return Ensemble([Member.from_run(run, round_count)], run.fit_baseline(), run, candidate.parameters, round_count)
+def _create_fast_parameters(problem: Problem) -> Hyperparameters:
+    row_count = problem.metadata.row_count
+    base = create_base_parameters(row_count)
+    fast = replace(base, learning_rate=_FAST_RATE_FACTOR * base.learning_rate, l2_regularization=3.0)
+    return apply_options(fast, problem.options, row_count)
 
 
-def _refine_for_past_rows(
-    problem: Problem, ensemble: Ensemble, first: Candidate, settings: list[Hyperparameters]
-) -> None:
-    """Add trees that random validation selects, which apply only to rows that are no later than the training rows."""
+def _train_member(
+    problem: Problem, candidate: Candidate, round_count: int, weight: float = 1.0, initial_scores: WeightedScores = ()
+) -> Member:
+    run = Run(problem, candidate, initial_scores=initial_scores)
+    run.grow_rounds(round_count)
+    run.save_scores()
+    return Member.from_run(run, weight)
+
+
+def _average_members(members: list[Member]) -> Ensemble:
+    """All members have the same rows, and so the same baseline."""
+    return Ensemble(members, [(member.scores_id, member.weight) for member in members], members[0].scaling.baseline)
+
+
+def _list_held_out(trial: Trial, folds: Sequence[Fold], weight: float) -> list[HeldOutScores]:
+    return [
+        HeldOutScores(fold.validation, scores_id, weight)
+        for fold, scores_id in zip(folds, trial.scores_ids, strict=True)
+    ]
+
+
+def _refine_for_past_rows(problem: Problem, ensemble: Ensemble, first_trial: Trial, folds: Sequence[Fold]) -> None:
+    """Add trees that random validation selects, which apply only to rows that are no later than the training rows.
+
+    In the folds, the heaviest member stands for the first stage.
+    """
     assert problem.time_axis
     assert problem.time_axis.main_feature is not None
-    ensemble.last_run.save_scores("all")
-    folds = _choose_folds(problem, is_by_time=False)
-    runs = start_runs(problem, first, folds)
-    grow_runs(problem, runs, ensemble.round_count)
-    folds = [fold._replace(initial_scores_name=f"fold {index}") for index, fold in enumerate(folds)]
-    for run, fold in zip(runs, folds, strict=True):
-        run.save_scores(str(fold.initial_scores_name))
-    view = first.view._replace(time_use=TimeUse.FULL)
-    selection = select_candidate(problem, [Candidate(parameters, view) for parameters in settings[:1]], folds)
-    if selection.loss > (1 - _MIN_REFINEMENT_GAIN) * selection.losses[0]:
+    runs = start_runs(problem, first_trial.candidate, folds)
+    grow_runs(problem, runs, first_trial.round_count)
+    for run in runs:
+        run.save_scores()
+    folds = [Fold(run.validation, [(run.scores_id, 1.0)]) for run in runs]
+    ensemble.held_out = [HeldOutScores(run.validation, run.scores_id, 1.0) for run in runs]
+
+    candidate = Candidate(_create_fast_parameters(problem), TimeUse.FULL, seed_offset=-1)
+    trial = run_trial(problem, candidate, folds, max_round_count=_MAX_REFINEMENT_ROUNDS)
+    if trial.loss > (1 - _MIN_REFINEMENT_GAIN) * trial.losses[0]:
         return
-    run = Run(problem, *selection.candidate, initial_scores_name="all")
-    run.booster.grow_rounds(selection.round_count)
-    time_limit = problem.metadata.binnings[problem.time_axis.main_feature]
-    ensemble.members.append(replace(Member.from_run(run, selection.round_count), time_limit=time_limit))
-    ensemble.baseline = run.fit_baseline()
+    member = _train_member(problem, candidate, trial.round_count, initial_scores=ensemble.terms)
+    ensemble.members.append(replace(member, time_limit=problem.metadata.binnings[problem.time_axis.main_feature]))
+    ensemble.terms = [(member.scores_id, 1.0)]
+    ensemble.held_out = _list_held_out(trial, folds, 1.0)

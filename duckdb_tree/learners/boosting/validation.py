@@ -12,15 +12,14 @@ from duckdb_tree.training.objective.target import Target
 
 _MAX_FOLD_COUNT = 5
 _MAX_VALIDATION_ROWS = 100_000
-_SUFFICIENT_VALIDATION_ROWS = 4_000  # below this, further folds are validated too
 _ROWS_PER_OUTLIER = 200
 _MAX_OUTLIER_COUNT = 4
 
 
-def choose_folds(shards: Shards, row_count: int, is_by_time: bool) -> list[Validation]:
+def choose_folds(shards: Shards, row_count: int, sufficient_row_count: int, is_by_time: bool) -> list[Validation]:
     """Return the validation rows of each fold. Equal keys stay together, so there is none if all are equal."""
     fold_size = min(row_count / _MAX_FOLD_COUNT, _MAX_VALIDATION_ROWS)
-    fold_count = min(max(round(_SUFFICIENT_VALIDATION_ROWS / fold_size), 1), _MAX_FOLD_COUNT)
+    fold_count = min(max(round(sufficient_row_count / fold_size), 1), _MAX_FOLD_COUNT)
     if is_by_time:
         fold_count = 1  # an earlier fold would be validated by a model of later rows
 
