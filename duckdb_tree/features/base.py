@@ -14,9 +14,14 @@ from duckdb_tree.runtime.jit import Array
 type Part = str | int  # selects one of the features that a transform computes together, such as a word
 
 
+@dataclass(frozen=True)
+class Expression(Column):
+    """A column whose name is SQL, which needs neither quotes nor parentheses."""
+
+
 @dataclass(frozen=True, kw_only=True)
-class Feature(Column):
-    """A derived column. Its name is a SQL expression. A plain `Column` is a feature without a transform."""
+class Feature(Expression):
+    """A derived column. A plain `Column` is a feature without a transform."""
 
     transform: Transform
     part: Part
@@ -49,6 +54,7 @@ class Transform(ABC):
     is_projection: ClassVar[bool] = False  # its features replace their input, as if they were columns of the source
     max_input_count: ClassVar[int] = 1
     lookup_field_names: ClassVar[tuple[str, ...]] = ()  # the fields that are stored as a `Lookup` instead of as JSON
+    may_return_nan: ClassVar[bool] = True  # if not, rules omit the test for NaN
 
     @classmethod
     def derive_features(cls, column: Column, time_zone: str) -> list[Feature]:
@@ -66,6 +72,13 @@ class Transform(ABC):
     @abstractmethod
     def compute_arrays(self, arrays: Sequence[pa.Array], parts: Sequence[Part]) -> list[pa.Array]:
         """Return the values of each part, from those of the inputs."""
+
+    def format_duckdb(self, part: Part) -> str:
+        """Return the expression in exported SQL, which must hold under any collation."""
+        return self.format_name(part)
+
+    def format_postgres(self, part: Part) -> str:
+        return self.format_name(part)
 
     def is_informative(self, part: Part, ranges: dict[Column, ColumnRange]) -> bool:
         """Return whether a feature from `derive_features` is worth training on, given the ranges of all features."""
@@ -110,7 +123,7 @@ def is_learned(column: Column) -> bool:
 
 
 def format_expression(column: Column) -> str:
-    return column.name if isinstance(column, Feature) else quote_identifier(column.name)
+    return column.name if isinstance(column, Expression) else quote_identifier(column.name)
 
 
 def list_sources(column: Column) -> list[Column]:

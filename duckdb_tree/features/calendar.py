@@ -38,6 +38,8 @@ class LocalTime(Transform):
 
 @dataclass(frozen=True)
 class CalendarParts(Transform):
+    may_return_nan = False
+
     @classmethod
     @override
     def derive_features(cls, column: Column, time_zone: str) -> list[Feature]:

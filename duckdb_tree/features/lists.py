@@ -14,6 +14,7 @@ from duckdb_tree.data.column_types import Column
 from duckdb_tree.data.literals import format_text_literal
 from duckdb_tree.features.base import Feature, Part, Transform
 from duckdb_tree.features.vocabulary import Vocabulary
+from duckdb_tree.features.words import Words
 from duckdb_tree.runtime.jit import Array, jit_kernel
 
 _LIST_TYPE = re.compile(r"(VARCHAR|UUID|ENUM\(.*\)|U?(TINY|SMALL|BIG)INT|U?INTEGER)\[\d*\]", re.DOTALL)
@@ -90,6 +91,14 @@ class JoinedList(Transform):
         is_element[offsets[1:] - 1] = False  # the empty piece after the last separator
         offsets -= np.arange(len(offsets))
         return pa.LargeListArray.from_arrays(offsets, elements.filter(is_element), mask=texts.is_null())
+
+
+def find_searched_column(column: Column) -> Column | None:
+    """Return the text or list in which `column` tests for a word or an element, or None if it is no such test."""
+    if not (isinstance(column, Feature) and isinstance(column.transform, ListElements)):
+        return None
+    lists = column.transform.inputs[0]
+    return lists.transform.inputs[0] if isinstance(lists, Feature) and isinstance(lists.transform, Words) else lists
 
 
 def flatten_lists(lists: pa.Array) -> tuple[pa.Array, Array]:

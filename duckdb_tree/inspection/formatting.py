@@ -3,6 +3,10 @@
 import math
 import re
 
+from duckdb_tree.data.column_types import Column
+from duckdb_tree.data.literals import format_text_literal
+from duckdb_tree.features.base import Feature, format_expression
+from duckdb_tree.features.lists import find_searched_column
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.raw_scores import RawScores
 
@@ -19,6 +23,14 @@ def format_naive_bayes_notes(model: Model) -> dict[int, str]:
     leaves = model.naive_bayes
     table_counts = zip(leaves.nodes.tolist(), leaves.table_counts.tolist(), strict=True) if leaves else ()
     return {node: f"naive Bayes on {format_count(count, 'feature')}" for node, count in table_counts if count}
+
+
+def format_containment(column: Column, is_contained: bool) -> str | None:
+    """Return the short reading of a test for a word or a list element, or None if `column` is no such test."""
+    if not (isinstance(column, Feature) and (searched_column := find_searched_column(column))):
+        return None
+    verb = "contains" if is_contained else "does not contain"
+    return f"{format_expression(searched_column)} {verb} {format_text_literal(str(column.part))}"
 
 
 def escape_unprintable(text: str) -> str:

@@ -4,7 +4,9 @@ import unicodedata
 
 from duckdb_tree.data.column_types import Column, TypeCategory
 from duckdb_tree.data.literals import format_value
-from duckdb_tree.inspection.formatting import escape_unprintable
+from duckdb_tree.features.base import Feature
+from duckdb_tree.features.lists import find_searched_column
+from duckdb_tree.inspection.formatting import escape_unprintable, format_containment
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.predicates import Region
 
@@ -19,10 +21,15 @@ def format_branch_label(model: Model, node: int) -> str:
     parent = model.nodes.parent[node]
     region = Region().intersect_branch(model, node)
     column = model.features[model.nodes.feature[parent]]
-    name = _truncate_name(column.name)
+    name = _format_name(find_searched_column(column) or column)
     is_boolean = column.type_category is TypeCategory.BOOLEAN
     if not region.has_values or (is_boolean and len(region.excluded) > 1):
         return f"{name} is missing"
+    suffix = ", or missing" if region.has_missing and model.nodes.saw_missing[parent] else ""
+    is_true = region.included == ("true",) or region.excluded == ("false",)
+    is_false = region.included == ("false",) or region.excluded == ("true",)
+    if (is_true or is_false) and (reading := format_containment(column, is_true)):
+        return reading + suffix
     if region.upper_bound is not None:
         test = f"≤ {_format_threshold(column, region.upper_bound)}"
     elif region.lower_bound is not None:
@@ -33,7 +40,7 @@ def format_branch_label(model: Model, node: int) -> str:
         test = "is false" if region.excluded == ("true",) else "is true"
     else:
         test = f"is not {_format_categories(region.excluded) if region.excluded else 'missing'}"
-    return f"{name} {test}{', or missing' if region.has_missing and model.nodes.saw_missing[parent] else ''}"
+    return f"{name} {test}{suffix}"
 
 
 def abbreviate_class_label(classes: list[str], class_index: int, max_width: float) -> str:
@@ -58,6 +65,11 @@ def _format_categories(categories: tuple[str, ...]) -> str:
     if len(listed) < len(categories):
         names.append(f"{len(categories) - len(listed):,} others")
     return f"{', '.join(names[:-1])} or {names[-1]}" if names[1:] else names[0]
+
+
+def _format_name(column: Column) -> str:
+    """An expression is not truncated, since its end can be all that distinguishes it."""
+    return column.name if isinstance(column, Feature) else _truncate_name(column.name)
 
 
 def _truncate_name(name: str) -> str:

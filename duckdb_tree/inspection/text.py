@@ -26,7 +26,7 @@ def export_text(model: Model, tree_id: Any = None) -> str:
     for node, condition in zip(preorder, model.conditions.take(preorder).to_pylist(), strict=True):
         prefix, indent = prefixes.pop(node)
         children = model.nodes.get_children(node)
-        condition = "all rows" if node == root else _truncate_condition(condition or "")
+        condition = "all rows" if node == root else _truncate_condition(_shorten_test(model, node, condition or ""))
         prediction = _format_prediction(model, node, root, frequencies[node - root])
         if node in naive_bayes_notes:
             prediction = f"{naive_bayes_notes[node]}, most often {prediction}"
@@ -65,6 +65,15 @@ def _format_skipped_data(training_info: dict[str, Any]) -> list[str]:
         reason += ", or a missing or zero weight"
     lines = [f"Skipped {format_count(row_count, 'row')} with {reason}"] if row_count else []
     return lines + [f"Skipped column {name}: {reason}" for name, reason in reason_by_column.items()]
+
+
+def _shorten_test(model: Model, node: int, condition: str) -> str:
+    """Replace the SQL of a test for a word or a list element with its short reading."""
+    column = model.features[model.nodes.feature[model.nodes.parent[node]]]
+    is_negated = condition.removeprefix("(").startswith(f"NOT {column.name}")
+    if reading := formatting.format_containment(column, is_contained=not is_negated):
+        return condition.replace(f"NOT {column.name}" if is_negated else column.name, reading, 1)
+    return condition
 
 
 def _truncate_condition(condition: str) -> str:

@@ -5,8 +5,10 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pyarrow as pa
 
-from duckdb_tree.data.column_types import Column
-from duckdb_tree.data.literals import format_category_literal, format_threshold_literal, quote_identifier
+from duckdb_tree.data.column_types import Column, TypeCategory
+from duckdb_tree.data.literals import format_category_literal, format_threshold_literal
+from duckdb_tree.features.base import Expression, format_expression
+from duckdb_tree.features.lists import find_searched_column
 from duckdb_tree.model.tree import CATEGORICAL, IS_MISSING, THRESHOLD, Tree
 from duckdb_tree.runtime.arrays import to_numpy
 
@@ -19,10 +21,18 @@ _CONDITION_DTYPE = np.dtype(
 
 def format_column_expression(column: Column) -> str:
     """Return the SQL for the value that a split tests."""
-    return quote_identifier(column.name) + "::TIME" * (column.sql_type == "TIME WITH TIME ZONE")
+    return format_expression(column) + "::TIME" * (column.sql_type == "TIME WITH TIME ZONE")
 
 
-def format_category_test(expression: str, literals: Sequence[str], is_negated: bool) -> str:
+def format_null_operand(column: Column) -> str:
+    """Return the shortest SQL that is NULL exactly where the column is."""
+    return format_expression(find_searched_column(column) or column)
+
+
+def format_category_test(column: Column, expression: str, literals: Sequence[str], is_negated: bool) -> str:
+    is_predicate = isinstance(column, Expression) and column.type_category is TypeCategory.BOOLEAN
+    if is_predicate and len(literals) == 1:
+        return expression if (literals[0] == "true") != is_negated else f"NOT {expression}"
     if len(literals) == 1:
         return f"{expression} {'<>' if is_negated else '='} {literals[0]}"
     return f"{expression} {'NOT IN' if is_negated else 'IN'} ({', '.join(literals)})"
@@ -80,8 +90,9 @@ class _ConditionFormatter:
     """Formats conditions on one column. They mention NULL and NaN only where training rows had them."""
 
     def __init__(self, column: Column, categories: Sequence[str], has_nan: bool) -> None:
-        name = quote_identifier(column.name)
+        name = format_null_operand(column)
         self._expression = format_column_expression(column)
+        self._null_operand = name
         self._is_missing = f"{name} IS NULL" + f" OR isnan({name})" * has_nan
         self._and_not_nan = f" AND NOT isnan({name})" * has_nan
         self._column = column
@@ -90,7 +101,7 @@ class _ConditionFormatter:
 
     def format_missing_test(self, is_missing: bool) -> str:
         if not is_missing:
-            return f"{self._expression} IS NOT NULL{self._and_not_nan}"
+            return f"{self._null_operand} IS NOT NULL{self._and_not_nan}"
         return f"({self._is_missing})" if self._and_not_nan else self._is_missing
 
     def format_threshold(self, threshold: float, is_negated: bool, saw_missing: bool, takes_missing: bool) -> str:
@@ -102,7 +113,8 @@ class _ConditionFormatter:
     ) -> str:
         if not indices:
             return self.format_missing_test(is_missing=not is_negated)
-        test = format_category_test(self._expression, list(map(self._format_category, indices)), is_negated)
+        literals = list(map(self._format_category, indices))
+        test = format_category_test(self._column, self._expression, literals, is_negated)
         return self._add_missing_test(test, is_negated, takes_missing) if saw_missing else test
 
     def _format_threshold(self, threshold: float) -> str:

@@ -9,7 +9,8 @@ import numpy as np
 from duckdb_tree.data import literals
 from duckdb_tree.data.column_types import Column, TypeCategory
 from duckdb_tree.data.floats import convert_thresholds
-from duckdb_tree.model.conditions import format_category_test, format_column_expression
+from duckdb_tree.features.base import Feature
+from duckdb_tree.model.conditions import format_category_test, format_column_expression, format_null_operand
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.tree import CATEGORICAL, THRESHOLD
 
@@ -77,6 +78,8 @@ class PredicateFormatter:
         type_category = column.type_category
         self._is_imported = is_imported
         self._may_be_nan = type_category is TypeCategory.NUMBER and (strict or column.decimal_places is None)
+        if isinstance(column, Feature) and not column.transform.may_return_nan:
+            self._may_be_nan = False
         self._compares_as_text = column.is_categorical and (
             type_category is TypeCategory.INTERVAL  # 1 month equals 30 days, but is another category
             or (strict and type_category is TypeCategory.TEXT)
@@ -111,7 +114,8 @@ class PredicateFormatter:
 
     def _format_value_tests(self, region: Region) -> list[str]:
         if self._column.type_category is TypeCategory.BOOLEAN and len(region.excluded) == 1:
-            return [f"{self._expression} = {'false' if region.excluded == ('true',) else 'true'}"]
+            literal = "false" if region.excluded == ("true",) else "true"
+            return [format_category_test(self._column, self._expression, [literal], is_negated=False)]
         tests = []
         if region.lower_bound is not None:
             tests.append(f"{self._expression} > {self._get_bound_literal(region.lower_bound)}")
@@ -120,7 +124,7 @@ class PredicateFormatter:
         for categories, is_negated in ((region.included, False), (region.excluded, True)):
             if categories:
                 category_literals = list(map(self._get_category_literal, categories))
-                tests.append(format_category_test(self._expression, category_literals, is_negated))
+                tests.append(format_category_test(self._column, self._expression, category_literals, is_negated))
         return tests
 
     def _format_bound(self, threshold: float) -> str:
@@ -143,7 +147,7 @@ class PredicateFormatter:
     # The syntax of DuckDB, which another dialect's subclass overrides.
 
     def _format_name(self) -> str:
-        return literals.quote_identifier(self._column.name)
+        return format_null_operand(self._column)
 
     def _format_expression(self) -> str:
         column = self._column
