@@ -15,9 +15,11 @@ _VALUES_PER_BATCH = 1 << 19
 
 
 def accept_decoded_numbers(model: Model) -> Model:
-    """Return a model with the same predictions whose numerical features are all floating-point numbers."""
+    """Return a model with the same predictions whose features are plain columns, with floating-point numbers."""
     features = [
-        feature if feature.is_categorical or feature.sql_type == "FLOAT" else Column(feature.name, "DOUBLE")
+        Column(feature.name, feature.sql_type, feature.is_categorical)
+        if feature.is_categorical or feature.sql_type == "FLOAT"
+        else Column(feature.name, "DOUBLE")
         for feature in model.features
     ]
     return replace(model, features=features)

@@ -15,6 +15,8 @@ from duckdb_tree.data.floats import convert_thresholds
 from duckdb_tree.data.numbers import count_missing
 from duckdb_tree.errors import TreeError
 from duckdb_tree.evaluation.schemas import DRIFT_SCHEMA
+from duckdb_tree.features.base import Feature, is_learned, list_sources
+from duckdb_tree.features.chunks import FeaturePlan
 from duckdb_tree.model.feature_summary import NUMERICAL_BIN_COUNT, SUMMARY_KEY, FeatureSummary, merge_bins
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.model_set import ModelSet
@@ -29,8 +31,10 @@ _MISSING_SLOT, _UNSEEN_SLOT, _FIRST_SLOT = range(3)
 
 
 class DriftDetector:
-    def __init__(self, columns: list[Column], entries: Any, time_zone: str | None) -> None:
-        """`entries` is a value of SUMMARY_KEY that covers `columns`."""
+    def __init__(self, sources: list[Column], columns: list[Column], entries: Any, time_zone: str | None) -> None:
+        """`columns` are features of `sources`, and `entries` is a value of SUMMARY_KEY that covers them."""
+        self._sources = sources
+        self._plan = FeaturePlan(columns, time_zone)
         self._columns = columns
         self._time_zone = time_zone
         self._summaries = [_read_summary(entries, column) for column in columns]
@@ -43,7 +47,8 @@ class DriftDetector:
         if SUMMARY_KEY not in model.training_info:
             reason = f"the model's info has no {SUMMARY_KEY}, as in an imported model or one of format version 1"
             raise TreeError(reason, "train it again, or pass a model that was trained on the reference rows")
-        return cls(model.input_columns, model.training_info[SUMMARY_KEY], model.session_time_zone)
+        entries = model.training_info[SUMMARY_KEY]
+        return cls(model.used_sources, _select_compared_features(model, entries), entries, model.session_time_zone)
 
     @classmethod
     def from_group_column(cls, model_set: ModelSet) -> DriftDetector:
@@ -53,9 +58,10 @@ class DriftDetector:
         missing_count = counts.pop(None, 0)
         column = model_set.key_column
         entry = FeatureSummary(list(counts), [*counts.values(), 0], missing_count).format_entry(column)
-        return cls([column], {column.name: entry}, model_set.session_time_zone)
+        return cls([column], [column], {column.name: entry}, model_set.session_time_zone)
 
     def append_chunk(self, chunk: Chunk) -> None:
+        chunk = self._plan.extend_chunk(chunk)
         with self._lock:
             if not self._counter:
                 binding = ColumnBinding(self._columns, chunk.get_fields(), "the source", self._time_zone)
@@ -64,11 +70,33 @@ class DriftDetector:
         self._counter.count_chunk(chunk)
 
     def compute_result(self) -> pa.RecordBatch:
-        """Return a row for each used feature, in descending order of `psi`."""
+        """Return a row for each used source column, in descending order of `psi`."""
         actuals = self._counter.summarize_rows(self._row_count) if self._counter else [None] * len(self._columns)
-        rows = list(map(_compare_summaries, self._columns, self._summaries, actuals, strict=True))
+        rows_by_source: dict[str, list[dict[str, Any]]] = {source.name: [] for source in self._sources}
+        for column, training, actual in zip(self._columns, self._summaries, actuals, strict=True):
+            rows_by_source[list_sources(column)[0].name].append(_compare_summaries(column, training, actual))
+        rows = [_merge_rows(name, own_rows) for name, own_rows in rows_by_source.items()]
         rows.sort(key=lambda row: -row.get("psi", 0))
         return pa.RecordBatch.from_pylist([row | {"row_count": self._row_count} for row in rows], DRIFT_SCHEMA)
+
+
+def _select_compared_features(model: Model, entries: Any) -> list[Column]:
+    """Training summarizes further features of a column in the place of its learned ones."""
+    names = {column.name for column in model.used_columns}
+    if model.has_derived_features and isinstance(entries, dict):
+        sources = {column.name for column in model.used_sources}
+        names.update(
+            item.name for item in model.features if item.name in entries and list_sources(item)[0].name in sources
+        )
+    return [column for column in model.features if column.name in names and not is_learned(column)]
+
+
+def _merge_rows(source_name: str, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """A column has the greatest `psi` of its features. The rates are its own if it is one, and else that feature's."""
+    most_drifted = max(rows, key=lambda row: row.get("psi", 0), default={})
+    own_row = next((row for row in rows if row["feature"] == source_name), most_drifted)
+    psi = {"psi": most_drifted["psi"]} if "psi" in most_drifted else {}
+    return own_row | psi | {"feature": source_name}
 
 
 def _read_summary(entries: Any, column: Column) -> FeatureSummary:
@@ -101,12 +129,14 @@ def _compare_summaries(column: Column, training: FeatureSummary, actual: Feature
     fractions = counts / counts.sum(axis=1, keepdims=True)
     (training_unseen_rate, unseen_rate), missing_rates = fractions[:, -2:].T.tolist()
     row = {"feature": column.name, "training_missing_rate": missing_rates[0]}
-    if column.is_categorical:
+    is_computed = isinstance(column, Feature) and not column.transform.is_projection
+    has_open_categories = column.is_categorical and not is_computed
+    if has_open_categories:
         row["training_unseen_rate"] = training_unseen_rate
     if actual:
         expected, observed = np.maximum(fractions, _MIN_FRACTION)
         row |= {"psi": float((observed - expected) @ np.log(observed / expected)), "missing_rate": missing_rates[1]}
-        row["unseen_rate"] = unseen_rate if column.is_categorical else None
+        row["unseen_rate"] = unseen_rate if has_open_categories else None
     return row
 
 

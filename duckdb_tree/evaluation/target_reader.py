@@ -108,7 +108,7 @@ class TargetReader:
 
     def _bind_field(self, fields: list[Field]) -> Field:
         model = self._model
-        feature_names = [column.name for column in (*model.features, *model.input_columns)]
+        feature_names = [*model.source_names, *(column.name for column in model.input_columns)]
         index = find_column(model.target.name, fields, role="the model's target", reserved_names=feature_names)
         field = fields[index] = fields[index].resolve_sign(model.target)
         is_same_category = field.type_category is model.target.type_category

@@ -1,4 +1,4 @@
-"""Explanations: each prediction as a baseline plus a contribution of each feature."""
+"""Explanations: each prediction as a baseline plus a contribution of each source column."""
 
 import threading
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from duckdb_tree.inspection.path_contributions import PathAttribution
 from duckdb_tree.inspection.rules import format_leaf_rules
 from duckdb_tree.inspection.schemas import EXPLANATION_TYPE
 from duckdb_tree.inspection.shapley import ShapleyAttribution
+from duckdb_tree.inspection.source_sums import sum_by_source
 from duckdb_tree.model.arguments import find_requested_class
 from duckdb_tree.model.model import Model
 from duckdb_tree.prediction.predictor import Predictor
@@ -49,7 +50,8 @@ class Explainer:
         self._sums = LeafSums(predictor)
         self._signature = predictor.signature
         self._models = models = predictor.group_models
-        names = [self._signature.features[index].name for index in self._signature.used_features]
+        self._used_columns = self._signature.used_columns
+        self._source_names = names = [column.name for column in self._signature.used_sources]
         self._feature_names = pa.array(names, pa.string())
         self._group_inputs = _list_group_inputs(models, names)
         self._input_counts = (self._group_inputs >= 0).sum(axis=1)
@@ -102,14 +104,15 @@ class Explainer:
     def _attribute_sums(
         self, chunk: ArrowChunk, sums: Array, methods: Array, context: ExecutionContext
     ) -> tuple[Array, Array]:
-        """As `Attribution.attribute_sums`, on the model's scale, and with each row's own method, or -1 for none."""
+        """As `Attribution.attribute_sums`, by source column and on the model's scale. A method of -1 is none."""
         baselines = np.zeros(len(chunk))
-        contributions = np.zeros((len(chunk), len(self._feature_names)))
+        contributions = np.zeros((len(chunk), len(self._used_columns)))
         for method_index, name in enumerate(_METHODS):
             if len(rows := (methods == method_index).nonzero()[0]):
                 selected = chunk if len(rows) == len(chunk) else chunk.take_rows(rows)
                 attribution = self._get_attribution(name)
                 baselines[rows], contributions[rows] = attribution.attribute_sums(selected, sums.take(rows), context)
+        contributions = sum_by_source(contributions, self._used_columns, self._source_names)
         contributions /= sums["divisor"][:, None]
         baselines = (baselines + sums["initial_score"]) / sums["divisor"]
         if np.isfinite(sums["min_value"]).any():
@@ -191,9 +194,10 @@ def _apply_bounds(min_values: Array, max_values: Array, baselines: Array, contri
 def _list_group_inputs(models: list[Model], input_names: list[str]) -> Array:
     """Return int16 (group_count, max_input_count): the inputs that each group uses, in its own order, and then -1."""
     index_by_name = {name: index for index, name in enumerate(input_names)}
-    inputs = np.full((len(models), max(len(model.used_features) for model in models)), -1, np.int16)
-    for row, model in zip(inputs, models, strict=True):
-        row[: len(model.used_features)] = [index_by_name[model.features[i].name] for i in model.used_features.tolist()]
+    sources_by_group = [model.used_sources for model in models]
+    inputs = np.full((len(models), max(map(len, sources_by_group))), -1, np.int16)
+    for row, sources in zip(inputs, sources_by_group, strict=True):
+        row[: len(sources)] = [index_by_name[column.name] for column in sources]
     return inputs
 
 

@@ -5,6 +5,7 @@ import pyarrow as pa
 
 from duckdb_tree.inspection.naive_bayes_contributions import compute_mutual_information
 from duckdb_tree.inspection.schemas import IMPORTANCE_SCHEMA
+from duckdb_tree.inspection.source_sums import sum_by_source
 from duckdb_tree.model.effective_sample import EffectiveSample
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.tree import CATEGORICAL
@@ -16,7 +17,7 @@ _THRESHOLD_SAMPLE_SIZE = 50_000  # the splits from which each feature's number o
 
 
 def compute_feature_importance(model: Model) -> pa.RecordBatch:
-    """Return importances in descending order. They sum to 1, with equal weight for each tree, or are all 0."""
+    """Return each source column's, in descending order. They sum to 1, with equal weight for each tree, or are 0."""
     nodes = model.nodes
     feature_count = len(model.features)
     decreases = nodes.weight * (nodes.impurity[nodes.parent] - nodes.impurity)  # those of roots go to the unused bin 0
@@ -35,10 +36,11 @@ def compute_feature_importance(model: Model) -> pa.RecordBatch:
         table_weights = nodes.weight[leaves.nodes].repeat(leaves.table_counts)
         table_gains = compute_mutual_information(leaves, nodes.take_frequencies(leaves.nodes)) * table_weights
         importances = importances * total_gain + np.bincount(leaves.feature, table_gains, feature_count)
+    importances = sum_by_source(importances, model.features, model.source_names)
     importances = importances / (importances.sum() or 1.0)
 
     order = np.argsort(-importances, kind="stable")
-    names = pa.array([feature.name for feature in model.features], pa.string())
+    names = pa.array(model.source_names, pa.string())
     return pa.record_batch([names.take(order), importances[order]], schema=IMPORTANCE_SCHEMA)
 
 

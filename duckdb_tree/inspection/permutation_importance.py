@@ -1,17 +1,21 @@
-"""Permutation importance (Breiman, 2001): how much the loss rises when one feature's values are shuffled."""
+"""Permutation importance (Breiman, 2001): how much the loss rises when one source column's values are shuffled."""
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from duckdb_tree.data.casts import format_values
+from duckdb_tree.data.column_binding import ColumnBinding
+from duckdb_tree.data.column_types import Column
 from duckdb_tree.data.column_views import Chunk
 from duckdb_tree.data.dictionary import CategoryDictionary
 from duckdb_tree.evaluation.decoded_rows import accept_decoded_numbers, create_chunk, encode_numbers, split_into_batches
 from duckdb_tree.evaluation.evaluator import Evaluator
+from duckdb_tree.features.base import Feature, list_sources
+from duckdb_tree.features.chunks import FeaturePlan
 from duckdb_tree.inspection.schemas import IMPORTANCE_SCHEMA
 from duckdb_tree.model.model import Model
 from duckdb_tree.options import Options
@@ -29,22 +33,38 @@ _WEIGHT = -1
 
 
 class PermutationImportance(Evaluator):
-    """Stores the rows, because a permutation pairs any two of them."""
+    """Stores the rows, because a permutation pairs any two of them.
+
+    It stores the features, which have a fixed size, instead of their source columns. Shuffling a column moves all its
+    features together. Only the features of a pair of columns are computed again, so their inputs are stored too.
+    """
 
     def __init__(self, model: Model, context: ExecutionContext, weight: Any, seed: Any) -> None:
         super().__init__(model, weight)
         self._context = context
         self._seed = Options.parse_arguments({"seed": seed}).seed
-        self._inputs = model.input_columns
+        self._pair_features = [item for item in model.used_columns if _is_pair_feature(item)]
+        pair_inputs = [column for feature in self._pair_features for column in feature.transform.inputs]
+        self._inputs = list({column.name: column for column in (*model.used_columns, *pair_inputs)}.values())
+        self._index_by_name = {column.name: index for index, column in enumerate(self._inputs)}
+        self._plan = FeaturePlan(self._inputs, model.session_time_zone)
+        self._binding: ColumnBinding | None = None
         self._dictionary = CategoryDictionary(len(self._inputs), context.allocate_array)
         # float64 (column_count, capacity), with categories as their indices in the dictionary
         self._columns = np.empty((len(self._inputs) + 2, 0))
         self._row_count = 0
 
     def append_chunk(self, chunk: Chunk) -> None:
-        predictor, targets, rows = self._prepare_chunk(chunk)
-        views = predictor.bind_input_views(chunk)
+        _, targets, rows = self._prepare_chunk(chunk)
+        chunk = self._plan.extend_chunk(chunk)
         with self._lock:
+            if not self._binding:
+                self._binding = ColumnBinding(
+                    self._inputs, chunk.get_fields(), "the row", self._model.session_time_zone
+                )
+            self._binding.check_chunk(chunk)
+            views = self._binding.column_views.copy()
+            chunk.bind_column_views(views)
             columns = self._append_rows(len(targets.actual))
             for index in range(len(views)):
                 columns[index] = self._dictionary.encode_view(index, views[index:], len(chunk))[rows]
@@ -54,11 +74,14 @@ class PermutationImportance(Evaluator):
 
     def compute_result(self) -> pa.RecordBatch:
         """Return importances in descending order, or NULLs if there are no rows."""
-        importances = np.full(len(self._model.features), 0.0 if self._row_count else np.nan)
+        source_names = self._model.source_names
+        importances = np.full(len(source_names), 0.0 if self._row_count else np.nan)
         if self._row_count:
-            importances[self._model.used_features] = self._compute_loss_increases()
+            used_names = {column.name for column in self._model.used_sources}
+            is_used = np.array([name in used_names for name in source_names], bool)
+            importances[is_used] = self._compute_loss_increases()
         order = np.argsort(-importances, kind="stable")
-        names = pa.array([feature.name for feature in self._model.features], pa.string()).take(order)
+        names = pa.array(source_names, pa.string()).take(order)
         return pa.record_batch([names, pa.array(importances[order], from_pandas=True)], schema=IMPORTANCE_SCHEMA)
 
     def _append_rows(self, row_count: int) -> Array:
@@ -72,10 +95,10 @@ class PermutationImportance(Evaluator):
         return self._columns[:, start : self._row_count]
 
     def _compute_loss_increases(self) -> Array:
-        """Return float64 (input_count,)."""
-        assert self._predictor
+        """Return float64 with an element for each of the model's `used_sources`."""
+        assert self._binding
         model = accept_decoded_numbers(self._model)
-        fields = self._predictor.binding.fields
+        fields = self._binding.fields
         context = self._context
         columns = self._columns[:, : self._row_count]
         row_count = self._row_count
@@ -96,7 +119,9 @@ class PermutationImportance(Evaluator):
         permutation_count = min(math.ceil(_MIN_SHUFFLED_ROWS / row_count), _MAX_PERMUTATION_COUNT)
         permutations = context.copy_array(np.broadcast_to(order, (permutation_count, row_count)))
         generator.permuted(permutations, axis=1, out=permutations)
-        empty_chunk = create_chunk(model, [take_input(index, order[:0]) for index in range(len(fields))], 0)
+        feature_indices = range(len(model.used_features))
+        input_indices_by_source = self._group_inputs_by_source()
+        empty_chunk = create_chunk(model, [take_input(index, order[:0]) for index in feature_indices], 0)
         predictor = Predictor(model, empty_chunk.get_fields())
         batches = split_into_batches(model, permutations.size)
 
@@ -106,17 +131,35 @@ class PermutationImportance(Evaluator):
             inputs = [take_input(index, rows) for index in range(len(fields))]
             actual = columns[_ACTUAL].take(rows)
             weights = columns[_WEIGHT].take(rows)
-            increases = np.empty(len(inputs))
+            increases = np.empty(len(input_indices_by_source))
             losses = _compute_losses(model, predictor, inputs, actual)
-            for index in range(len(inputs)):
+            for index, (source_name, input_indices) in enumerate(input_indices_by_source.items()):
                 context.raise_if_cancelled()
-                shuffled = [*inputs[:index], take_input(index, donors), *inputs[index + 1 :]]
+                shuffled = inputs.copy()
+                for input_index in input_indices:
+                    shuffled[input_index] = take_input(input_index, donors)
+                self._update_pair_features(shuffled, source_name)
                 increases[index] = (weights * (_compute_losses(model, predictor, shuffled, actual) - losses)).sum()
             context.progress = batch_index / len(batches)
             return increases
 
         sums = context.parallel_map(sum_increases, range(len(batches)), 50 * permutations.size * len(fields))
         return np.sum(sums, axis=0) / permutation_count / math.fsum(columns[_WEIGHT])
+
+    def _group_inputs_by_source(self) -> dict[str, list[int]]:
+        """Return the indices of the stored inputs that depend on each source column alone."""
+        indices_by_source: dict[str, list[int]] = {column.name: [] for column in self._model.used_sources}
+        for index, column in enumerate(self._inputs):
+            if not _is_pair_feature(column):
+                indices_by_source[list_sources(column)[0].name].append(index)
+        return indices_by_source
+
+    def _update_pair_features(self, inputs: list[pa.Array], source_name: str) -> None:
+        for feature in self._pair_features:
+            if any(source.name == source_name for source in list_sources(feature)):
+                keys = [inputs[self._index_by_name[column.name]] for column in feature.transform.inputs]
+                [values] = feature.transform.compute_arrays(keys, [feature.part])
+                inputs[self._index_by_name[feature.name]] = values.cast(pa.float64())
 
     def _sort_rows(self, categories: dict[int, pa.Array]) -> Array:
         """Return the int64 row indices in an order that depends only on the rows' values."""
@@ -131,8 +174,12 @@ class PermutationImportance(Evaluator):
         return order
 
 
+def _is_pair_feature(column: Column) -> TypeGuard[Feature]:
+    return len(list_sources(column)) > 1
+
+
 def _compute_losses(model: Model, predictor: Predictor, inputs: list[pa.Array], actual: Array) -> Array:
-    values = predictor.predict_values(create_chunk(model, inputs, len(actual)))
+    values = predictor.predict_values(create_chunk(model, inputs[: len(model.used_features)], len(actual)))
     return model.loss.compute_metric(actual, values)
 
 

@@ -32,7 +32,7 @@ class LearnerSpec:
 
     def parse_options(self, arguments: Mapping[str, Any], session_time_zone: str) -> Options:
         options = Options.parse_arguments(arguments)
-        derives_features = "derived_features" in self.option_names and options.derived_features is True
+        derives_features = "derived_features" in self.option_names and options.derived_features is not False
         return replace(options, derived_features=derives_features, session_time_zone=session_time_zone)
 
     def load_class(self) -> Any:

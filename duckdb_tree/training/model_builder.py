@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from duckdb_tree.features.base import Feature, LearnedTransform
+from duckdb_tree.features.base import Feature, is_learned, list_all_sources
+from duckdb_tree.features.lists import ListElements
+from duckdb_tree.features.words import Words
 from duckdb_tree.model.conditions import format_conditions
 from duckdb_tree.model.feature_summary import SUMMARY_KEY
 from duckdb_tree.model.model import Model
@@ -17,6 +19,8 @@ from duckdb_tree.model.tree import Tree
 from duckdb_tree.training.binning.feature_binning import FeatureBinning
 from duckdb_tree.training.dataset import DatasetMetadata
 from duckdb_tree.training.feature_summary import summarize_features
+
+_MAX_DRIFT_INDICATORS = 10
 
 
 def build_model(
@@ -36,13 +40,17 @@ def build_model(
     """
     assert metadata.target
     binnings = metadata.binnings
-    nodes, binnings = _remove_unused_derived_features(nodes, binnings)
+    substitute_names = _select_drift_substitutes(nodes, binnings)
+    nodes, binnings = _remove_unused_derived_features(nodes, binnings, substitute_names)
     features = [binning.column for binning in binnings]
     categories = [binning.categories for binning in binnings]
     if conditions is None:
         conditions = format_node_conditions(nodes, binnings)
     info = {"options": options, "rows_used": metadata.source_row_count, "rows_skipped": metadata.skipped_row_count}
     info |= metadata.target_summary
+    all_columns = [binning.column for binning in metadata.binnings]
+    if any(isinstance(column, Feature) for column in all_columns):  # `features` omits the unused ones
+        info["sources"] = [column.name for column in list_all_sources(all_columns)]
     model = Model(
         kind=kind,
         target=metadata.target.column,
@@ -55,15 +63,18 @@ def build_model(
         output=output,
     )
     if feature_summary is None:
-        used_binnings = [binnings[feature] for feature in model.used_features.tolist()]
-        used_binnings = _select_summarized_binnings(used_binnings, metadata.binnings)
-        feature_summary = summarize_features(used_binnings, metadata.source_row_count)
+        names = substitute_names | {column.name for column in model.used_columns if not is_learned(column)}
+        summarized = [binning for binning in binnings if binning.column.name in names]
+        feature_summary = summarize_features(summarized, metadata.source_row_count)
     model.training_info[SUMMARY_KEY] = feature_summary
     return model
 
 
-def _remove_unused_derived_features(nodes: Tree, binnings: list[FeatureBinning]) -> tuple[Tree, list[FeatureBinning]]:
-    is_kept = np.array([not isinstance(binning.column, Feature) for binning in binnings], bool)
+def _remove_unused_derived_features(
+    nodes: Tree, binnings: list[FeatureBinning], kept_names: set[str]
+) -> tuple[Tree, list[FeatureBinning]]:
+    columns = [binning.column for binning in binnings]
+    is_kept = np.array([not isinstance(column, Feature) or column.name in kept_names for column in columns], bool)
     if is_kept.all():
         return nodes, binnings
     is_kept[nodes.feature[nodes.feature >= 0]] = True
@@ -71,15 +82,25 @@ def _remove_unused_derived_features(nodes: Tree, binnings: list[FeatureBinning])
     return replace(nodes, feature=new_indices[nodes.feature]), list(compress(binnings, is_kept))
 
 
-def _select_summarized_binnings(used: list[FeatureBinning], binnings: list[FeatureBinning]) -> list[FeatureBinning]:
-    """A learned feature has other values in training than later, so drift is measured on its inputs instead."""
+def _select_drift_substitutes(nodes: Tree, binnings: list[FeatureBinning]) -> set[str]:
+    """A learned feature has other values in training than later, so drift is measured on these features instead.
+
+    They are its keys, or the first indicators of its words or elements. A text without indicators stands for itself.
+    """
+    columns = [binning.column for binning in binnings]
+    learned = {index: column for index, column in enumerate(columns) if is_learned(column)}
+    if not learned:
+        return set()
+    used = (learned[index] for index in np.unique(nodes.feature).tolist() if index in learned)
+    indicators = [item for item in columns if isinstance(item, Feature) and isinstance(item.transform, ListElements)]
     names = set()
-    for column in (binning.column for binning in used):
-        is_learned = isinstance(column, Feature) and isinstance(column.transform, LearnedTransform)
-        names.update(
-            item.name for item in (column.transform.inputs if isinstance(column, Feature) and is_learned else [column])
-        )
-    return [binning for binning in binnings if binning.column.name in names]
+    for column in {item for feature in used if isinstance(feature, Feature) for item in feature.transform.inputs}:
+        names.add(column.name)
+        own_names = [indicator.name for indicator in indicators if indicator.transform.inputs == (column,)]
+        names.update(own_names[:_MAX_DRIFT_INDICATORS])
+        if not own_names and isinstance(column, Feature) and isinstance(column.transform, Words):
+            names.add(column.transform.inputs[0].name)
+    return names
 
 
 def format_node_conditions(nodes: Tree, binnings: Sequence[FeatureBinning]) -> pa.Array:
