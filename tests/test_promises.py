@@ -18,7 +18,14 @@ from duckdb_tree.interfaces.flight.server import Server
 from duckdb_tree.runtime import allocator
 from tests.interfaces.flight.clients import TOKEN, PlainClient
 from tests.support.exports import fetch_svg
-from tests.support.model_kinds import ALL_KINDS, FIXTURE_DIRECTORY, TRAINED_KINDS, create_model, create_source
+from tests.support.model_kinds import (
+    ALL_KINDS,
+    FIXTURE_DIRECTORY,
+    TRAINED_KINDS,
+    create_model,
+    create_source,
+    get_first_format,
+)
 from tests.support.reference import get_path_conditions
 from tests.support.sql import (
     assert_query_error,
@@ -33,6 +40,11 @@ from tests.support.tables import create_mixed_table, generate_tables
 
 FORMAT_1_KINDS = ["bitmap", "regression", "forest", "nbtree", "stream"]
 few_examples = settings(max_examples=max(settings().max_examples // 8, 1))
+
+
+def has_learned_features(nodes):
+    """Their names are not plain SQL, and training gives each row the score of other rows."""
+    return any(node.get("lookups") for node in nodes)
 
 
 def assert_predictions_agree(connection, path):
@@ -91,7 +103,7 @@ def assert_reports_agree(connection):
     rules = fetch_rows(connection, f"SELECT {group_key}, node_id, rule FROM tree_rules('m', tree_id := {tree_id})")
     leaves = [(node.get("group_key"), node["node_id"]) for node in tree if node["is_leaf"]]
     assert Counter(rule[:2] for rule in rules) == Counter(leaves)
-    for key in {key for key, _ in leaves}:
+    for key in set() if has_learned_features(nodes) else {key for key, _ in leaves}:
         match_count = " + ".join(f"(({rule}) IS TRUE)::INT" for rule_key, _, rule in rules if rule_key == key)
         assert fetch_column(connection, f"SELECT DISTINCT {match_count} FROM r") == [1]
     text = fetch_value(connection, f"SELECT tree_text('m', {tree_id})")
@@ -107,7 +119,7 @@ def test_every_function_agrees_with_the_node_table(connection, tmp_path, kind, t
     nodes = create_model(connection, kind, tmp_path)
     assert "BLOB" not in str(connection.sql("FROM m").types)
     # A forest counts bootstrap draws, a stream tree the rows since a node was created, and XGBoost nothing.
-    if kind not in ("forest", "grouped", "stream", "xgboost"):
+    if kind not in ("forest", "grouped", "stream", "xgboost") and not has_learned_features(nodes):
         tree = [node for node in nodes if node["tree_id"] == nodes[-1]["tree_id"]]
         recounts = ", ".join(f"count(*) FILTER ({path})" for path in get_path_conditions(tree).values())
         assert fetch_rows(connection, f"SELECT {recounts} FROM r") == [tuple(node["row_count"] for node in tree)]
@@ -182,8 +194,9 @@ def test_training_and_prediction_take_uncommitted_rows_that_depend_on_an_outer_r
     connection.execute("ROLLBACK")
 
 
-def load_fixture(connection, kind, version=2):
+def load_fixture(connection, kind, version=None):
     """Create the model `m` and the rows `t`. Return the stored probabilities or values for those rows."""
+    version = version or get_first_format(kind)
     connection.execute(f"CREATE OR REPLACE TABLE m AS FROM '{FIXTURE_DIRECTORY}/format-{version}-{kind}.parquet'")
     connection.execute(f"CREATE OR REPLACE TABLE t AS FROM '{FIXTURE_DIRECTORY}/format-{version}-scores.parquet'")
     expected = fetch_column(connection, f"SELECT {kind} FROM t")
@@ -192,7 +205,8 @@ def load_fixture(connection, kind, version=2):
 
 
 @pytest.mark.parametrize(
-    ("version", "kind"), [*((1, kind) for kind in FORMAT_1_KINDS), *((2, kind) for kind in ALL_KINDS)]
+    ("version", "kind"),
+    [*((1, kind) for kind in FORMAT_1_KINDS), *((get_first_format(kind), kind) for kind in ALL_KINDS)],
 )
 def test_a_stored_model_keeps_its_predictions(any_connection, version, kind):
     """The fixtures are never regenerated: they stand for the files that users have."""
@@ -233,7 +247,7 @@ def test_the_command_line_and_flight_predict_as_sql_does(connection, flight_clie
     load_fixture(connection, kind)
     expected = fetch_rows(connection, "SELECT predict('m', t), predict_explain('m', t).baseline FROM t")
 
-    paths = [f"{FIXTURE_DIRECTORY}/format-2-{name}.parquet" for name in (kind, "scores")]
+    paths = [f"{FIXTURE_DIRECTORY}/format-{get_first_format(kind)}-{name}.parquet" for name in (kind, "scores")]
     assert main(["predict", *paths, "--explain", "--output", output_path := f"{tmp_path}/output.parquet"]) == 0
     assert fetch_rows(connection, f"SELECT prediction, explanation.baseline FROM '{output_path}'") == expected
 

@@ -154,12 +154,15 @@ def test_a_date_scores_as_its_midnight(any_connection):
 
 def test_a_uuid_key_scores_as_its_text(any_connection):
     any_connection.execute(
-        """CREATE TABLE t AS SELECT md5((i % 150)::VARCHAR)::UUID AS key, (hash(key) % 9 > 3) AS y
+        """CREATE TABLE t AS SELECT md5((i % 150)::VARCHAR)::UUID AS key, hash(i) % 1000 AS noise,
+            (hash(key) % 9 > 3) AS y
         FROM range(1500) AS numbers(i)"""
     )
     train_raw_model(any_connection)
     assert fetch_value(any_connection, "SELECT count(lookups) FROM m") == 1
-    query = "SELECT predict('m', r), predict_proba('m', r), predict_proba('m', r, true) FROM (SELECT {} FROM t) AS r"
+    query = (
+        "SELECT predict('m', r), predict_proba('m', r), predict_proba('m', r, true) FROM (SELECT noise, {} FROM t) AS r"
+    )
     rows = fetch_rows(any_connection, query.format("key"))
     assert rows == fetch_rows(any_connection, query.format("key::VARCHAR AS key"))
     assert [row[0] for row in rows] == fetch_column(any_connection, "SELECT y FROM t")

@@ -62,7 +62,7 @@ def test_writing_a_loaded_model_gives_its_table_and_the_id_covers_the_lookups(ra
 
 def test_large_integer_keys_are_stored_with_all_their_digits(connection):
     connection.execute(
-        """CREATE TABLE t AS SELECT (i % 150 - 70)::HUGEINT * (1::HUGEINT << 100) AS user_id,
+        """CREATE TABLE t AS SELECT (i % 150 - 70)::HUGEINT * (1::HUGEINT << 100) AS user_id, hash(i) % 1000 AS noise,
             hash(user_id::VARCHAR) % 9 > 3 AS y
         FROM range(1500) AS numbers(i)"""
     )

@@ -8,12 +8,20 @@ from tests.support.sql import fetch_nodes
 FIXTURE_DIRECTORY = Path(__file__).parents[1] / "fixtures"
 _BINARY_TARGET, _NUMERIC_TARGET = "ascii(right(y, 1)) % 2 = 0", "ascii(right(y, 1)) % 8 / 3"
 _SMALL_BOOSTER = "max_bins := 3, max_depth := 3, min_leaf_rows := 1"
+_RAW_COLUMNS = """TIMESTAMPTZ '2020-01-01 00:00+00' + to_hours((hash(t, 2) % 20000)::INT) AS sold_at,
+    'Word' || hash(t, 3) % 4 || ' other' || hash(t, 4) % 12 AS note, [hash(t, 5) % 3, hash(t, 6) % 7]::INT[] AS tags,
+    {'size': hash(t, 7) % 4, 'position': [hash(t, 8) % 3, 0.5]::FLOAT[2]} AS details,
+    'item' || hash(t, 9) % 150 AS item"""
+_RAW_TARGET = """(hash(t, 2) % 20000 % 24 / 6 + hash(t, 3) % 4 + hash(t, 5) % 3 + hash(t, 7) % 4 + hash(t, 8) % 3
+    + hash(t, 9) % 150 % 3)::DOUBLE"""
 
 
 class ModelKind(NamedTuple):
     function: str
     options: str
     target: str = "y"  # an expression over `t`
+    columns: str = ""  # further expressions for the source
+    first_format: int = 2  # of its stored model
 
     def format_call(self, source="r", options=""):
         return f"{self.function}('{source}', 'y', {self.options}{options})"
@@ -43,18 +51,27 @@ TRAINED_KINDS = {
     "nbtree": ModelKind("train_nbtree", "min_split_rows := 8, max_depth := 2"),
     "stream": ModelKind("train_stream_tree", "check_every := 10, tie := 1, max_leaves := 6"),
     "grouped": ModelKind("train_forest", "trees := 2, max_depth := 3, group_by := 'region'"),
+    "derived_tree": ModelKind("train_tree", "prune := 'none', max_depth := 5", _RAW_TARGET, _RAW_COLUMNS, 3),
+    "derived_boosted": ModelKind(
+        "train_boosted_trees", "trees := 6, max_depth := 3, min_leaf_rows := 1", _RAW_TARGET, _RAW_COLUMNS, 3
+    ),
 }
 _TARGET_BY_IMPORTED_KIND = {"xgboost": "y", "lightgbm": _NUMERIC_TARGET}
 ALL_KINDS = [*TRAINED_KINDS, *_TARGET_BY_IMPORTED_KIND]
 
 
+def get_first_format(kind):
+    return TRAINED_KINDS[kind].first_format if kind in TRAINED_KINDS else 2
+
+
 def create_source(connection, kind):
     """Create the view `r`: `t` with this kind's target, a number `level` that y affects, and a text `region`."""
     target = _TARGET_BY_IMPORTED_KIND.get(kind) or TRAINED_KINDS[kind].target
+    columns = TRAINED_KINDS[kind].columns if kind in TRAINED_KINDS else ""
     connection.execute(
         f"""CREATE OR REPLACE VIEW r AS SELECT * REPLACE ({target} AS y),
             (hash(#1) % 5)::INT - ascii(right(y, 1)) % 2 AS level,
-            ['north', 'south', NULL][1 + (hash(#1, 1) % 3)::INT] AS region
+            ['north', 'south', NULL][1 + (hash(#1, 1) % 3)::INT] AS region, {columns}
         FROM t"""
     )
 
