@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from duckdb_tree.errors import Argument, TreeError, format_list
 from duckdb_tree.limits import MAX_BINS, MAX_DEPTH, MAX_FOLDS, MAX_SMOOTHING, MAX_TREES
-from duckdb_tree.losses.registry import LOSSES
+from duckdb_tree.losses.registry import EXPOSURE_LOSS_NAMES, LOSSES
 
 PARSE_ERRORS = (ValueError, TypeError, LookupError, OverflowError)
 COLUMN_OPTIONS = ("features", "exclude", "categorical", "max_bins")
@@ -211,6 +211,9 @@ class Options:
     tweedie_power: float = _declare_option(
         1.5, _accept_numbers(1.01, 1.99), "The variance of the loss 'tweedie' grows with this power of the mean.",
         lightgbm="tweedie_variance_power")
+    exposure: str | None = _declare_option(
+        None, COLUMN_NAME, "The column, such as a duration, by which the predicted rate is multiplied.",
+        "none", lightgbm="init_score (its logarithm)")
     learning_rate: float | None = _declare_option(
         None, _accept_numbers(1e-6, 1), "The factor by which boosting shrinks each tree.",
         "chosen from the data", sklearn="learning_rate", lightgbm="learning_rate")
@@ -265,6 +268,9 @@ class Options:
             raise TreeError(t"{Argument('fold_by')} and {Argument('order_by')} exclude each other", "omit one of them")
         if self.weighted_metrics and not self.weight:
             raise TreeError(t"{Argument('weighted_metrics')} needs {Argument('weight')}", "pass a column, or omit it")
+        if self.exposure is not None and self.loss not in EXPOSURE_LOSS_NAMES:
+            reason = t"{Argument('exposure', self.exposure)} needs a loss with a log link"
+            raise TreeError(reason, t"set {Argument('loss')} to one of {format_list(EXPOSURE_LOSS_NAMES)}")
         if self.loss and self.task not in (None, LOSSES[self.loss].task):
             reason = t"{Argument('loss', self.loss)} does not apply to {Argument('task', self.task)}"
             raise TreeError(reason, "omit one of them")

@@ -6,6 +6,7 @@ FROM (
     SELECT * EXCLUDE (__tree_job_id, __tree_row_index, __tree_null_row),
         system.main.__tree_fetch_fold_metrics(__tree_job_id, __tree_row_index) AS __tree_result
     FROM __tree_run_learner(
-        'tree_cross_validate', '__tree_grouped', target, features, exclude, $cross_validation_options, weight, group_by
+        'tree_cross_validate', '__tree_grouped', target, features, exclude, $cross_validation_options,
+        [weight::VARCHAR, exposure::VARCHAR], group_by
     )
 );

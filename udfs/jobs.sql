@@ -39,6 +39,7 @@ CREATE OR REPLACE TEMP MACRO __tree_load_model(__tree_function, __tree_model) AS
 );
 
 -- Runs a job on the selected columns of a source and, optionally, a loaded model. The arguments are a struct, or NULL.
+-- __tree_weight is a name, or a list of the names of the weight and the exposure.
 -- The source is bound once, since binding a CSV file reads all of it. A third column, __tree_null_row, has its row type.
 CREATE OR REPLACE TEMP MACRO __tree_run_on_source(
     __tree_function, __tree_source, __tree_target, __tree_features, __tree_exclude, __tree_arguments,

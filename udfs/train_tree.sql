@@ -53,7 +53,7 @@ FROM __tree_train_model(
 CREATE OR REPLACE TEMP MACRO train_boosted_trees(source, target, $boosted_parameters) AS TABLE
 WITH __tree_grouped AS NOT MATERIALIZED (FROM __tree_add_fold_columns(source, fold_by, order_by))
 FROM __tree_train_boosted_model(
-    '__tree_grouped', target, features, exclude, weight,
+    '__tree_grouped', target, features, exclude, [weight::VARCHAR, exposure::VARCHAR],
     CASE WHEN loss IS NULL THEN task::VARCHAR WHEN lower(loss::VARCHAR) = 'log_loss' THEN 'classification'
     ELSE 'regression' END,
     categorical, $boosted_options, group_by

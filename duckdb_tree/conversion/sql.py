@@ -7,6 +7,7 @@ from duckdb_tree.conversion.dialect import Dialect
 from duckdb_tree.conversion.duckdb_dialect import DuckDBDialect
 from duckdb_tree.conversion.naive_bayes_sql import format_naive_bayes_scores
 from duckdb_tree.conversion.postgres_dialect import PostgresDialect
+from duckdb_tree.data.literals import format_quoted_identifier
 from duckdb_tree.errors import Argument, TreeError, suggest_name
 from duckdb_tree.model.arguments import find_requested_class
 from duckdb_tree.model.model import Model
@@ -109,7 +110,7 @@ class _ModelFormatter:
         if link == "identity":
             return scores[0]
         if link == "log":
-            return dialect.format_exp(scores[0])
+            return self._multiply_by_exposure(dialect.format_exp(scores[0]))
         if link == "log1p":
             return f"({dialect.format_exp(scores[0])} - 1)"
         if link == "logit":
@@ -117,6 +118,13 @@ class _ModelFormatter:
         if class_index is None:
             return dialect.format_best_label(dialect.format_array(scores), self._labels)
         return dialect.format_softmax(dialect.format_array(scores), class_index, -MAX_LOG_ODDS)
+
+    def _multiply_by_exposure(self, rate: str) -> str:
+        """An expression cannot raise an error, so an invalid exposure gives NULL."""
+        if not (column := self._model.exposure_column):
+            return rate
+        exposure = f"CAST({format_quoted_identifier(column.name)} AS DOUBLE PRECISION)"
+        return f"CASE WHEN {exposure} > 0 AND {exposure} < 'Infinity' THEN {exposure} * {rate} END"
 
     def _format_raw_scores(self, baselines: tuple[float, ...]) -> list[str]:
         format_double = self._dialect.format_double

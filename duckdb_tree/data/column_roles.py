@@ -12,7 +12,8 @@ from duckdb_tree.options import Options
 # The roles of the auxiliary columns, which are numbers that training reads beside the features.
 FOLD = "fold"  # a hash of the column in fold_by
 ORDER = "order"  # a copy of the column in order_by
-# The macro __tree_add_fold_columns adds them to the source.
+EXPOSURE = "exposure"
+# The macro __tree_add_fold_columns adds these to the source.
 FOLD_COLUMN = Column("__tree_fold", "DOUBLE")
 ORDER_COLUMN_NAME = "__tree_order"
 
@@ -29,6 +30,10 @@ class ColumnRoles:
     def columns(self) -> list[Column]:
         """All columns that are read. A row is skipped unless it has values in the last `required_count` of them."""
         return [*self.features, *self.auxiliary_columns.values(), *filter(None, (self.target, self.weight))]
+
+    @property
+    def exposure(self) -> Column | None:
+        return self.auxiliary_columns.get(EXPOSURE)
 
     @property
     def required_count(self) -> int:
@@ -77,11 +82,19 @@ def assign_column_roles(
     if target in requested:
         raise TreeError(f"the target {target_name!r} cannot also be a feature", "remove it from features")
 
-    weight = None if options.weight is None else find_columns([options.weight], "the weight")[0]
-    if weight and weight.type_category is not TypeCategory.NUMBER:
-        raise TreeError(f"the weight {weight.name!r} is {weight.sql_type}", "cast it to a number")
-    if weight and (weight == target or weight in requested):
-        raise TreeError(f"the weight {weight.name!r} cannot also be the target or a feature", "weight by a copy of it")
+    def find_number_column(name: str, role: str) -> Column:
+        [column] = find_columns([name], role)
+        if column.type_category is not TypeCategory.NUMBER:
+            raise TreeError(f"{role} {column.name!r} is {column.sql_type}", "cast it to a number")
+        if column == target or column in requested:
+            raise TreeError(f"{role} {column.name!r} cannot also be the target or a feature", "pass a copy of it")
+        return column
+
+    weight = None if options.weight is None else find_number_column(options.weight, "the weight")
+    exposure = None if options.exposure is None else find_number_column(options.exposure, "the exposure")
+    if exposure and exposure == weight:
+        reason = f"the exposure {exposure.name!r} cannot also be the weight"
+        raise TreeError(reason, "omit weight, since a row already counts in proportion to its exposure")
     fold_by = None if options.fold_by is None else find_columns([options.fold_by], "in fold_by")[0]
     order_by = None if options.order_by is None else find_columns([options.order_by], "in order_by")[0]
     if order_by and (order_by.is_categorical or order_by.type_category is TypeCategory.OTHER):
@@ -91,7 +104,9 @@ def assign_column_roles(
         auxiliary_columns[FOLD] = FOLD_COLUMN
     if order_by:
         auxiliary_columns[ORDER] = replace(order_by, name=ORDER_COLUMN_NAME)
-    excluded |= {column for column in (weight, fold_by) if column and column not in requested}
+    if exposure:
+        auxiliary_columns[EXPOSURE] = exposure
+    excluded |= {column for column in (weight, fold_by, exposure) if column and column not in requested}
 
     features = []
     skipped_columns = {}

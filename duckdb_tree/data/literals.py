@@ -16,6 +16,10 @@ def quote_identifier(name: str) -> str:
     """Quote a name only if SQL requires it."""
     if _UNQUOTED_IDENTIFIER.fullmatch(name) and name.lower() not in get_reserved_keywords():
         return name
+    return format_quoted_identifier(name)
+
+
+def format_quoted_identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 

@@ -31,8 +31,11 @@ def encode_numbers(values: Array, is_float32: bool) -> pa.Array:
 
 
 def create_chunk(model: Model, columns: Sequence[pa.Array], row_count: int) -> ArrowChunk:
-    """`columns` are those of `model.used_features`. A further one gives the chunk a length if there are none."""
-    names = [model.features[index].name for index in model.used_features]
+    """`columns` are those of `model.used_features`, and then any exposure.
+
+    A further one gives the chunk a length if there are none.
+    """
+    names = [column.name for column in (*model.used_columns, model.exposure_column) if column]
     return ArrowChunk(pa.StructArray.from_arrays([*columns, pa.nulls(row_count)], names=[*names, "__tree_padding"]))
 
 

@@ -99,7 +99,10 @@ class ClassificationMetrics:
 
 
 class RegressionMetrics:
-    """`prior` is the training rows' float64 (1,) mean, and `baseline` their best constant under `loss`, if known."""
+    """`prior` is the training rows' float64 (1,) mean, and `baseline` their best constant under `loss`, if known.
+
+    For a model with an exposure, both are rates.
+    """
 
     def __init__(self, prior: Array | None, loss: Loss, baseline: float | None) -> None:
         self._prior = prior
@@ -107,11 +110,12 @@ class RegressionMetrics:
         self._baseline = baseline
         self._row_count = 0
         self._origin = 0.0
+        self._baseline_squared_error = 0.0
         self._loss_sum = self._baseline_loss_sum = self._error = 0.0
         self._weight = self._squared_error = self._absolute_error = self._mean = self._sum_of_squares = 0.0
 
-    def add_batch(self, targets: Targets, values: Array) -> None:
-        """Add float64 (row_count, 1) predictions."""
+    def add_batch(self, targets: Targets, values: Array, exposures: Array | None = None) -> None:
+        """Add float64 (row_count, 1) predictions, which include the float64 (row_count,) `exposures`."""
         actual, weights = targets
         if not len(actual):
             return
@@ -120,7 +124,7 @@ class RegressionMetrics:
         absolute_error, squared_error, batch_weight, batch_mean, sum_of_squares = _sum_errors(
             actual, weights, values, self._origin
         )
-        self._add_losses(targets, values)
+        self._add_losses(targets, values, np.ones(1) if exposures is None else exposures)
         self._absolute_error += absolute_error
         self._squared_error += squared_error
         # The pairwise variance update (Chan, Golub and LeVeque, 1979).
@@ -146,18 +150,19 @@ class RegressionMetrics:
         if self._baseline is not None:
             metrics["baseline_loss"] = _divide_loss(self._baseline_loss_sum, self._weight)
         if self._prior is not None:
-            bias = self._origin - self._prior.item() + self._mean
-            metrics["baseline_rmse"] = math.hypot(math.sqrt(self._sum_of_squares / self._weight), bias)
+            metrics["baseline_rmse"] = math.sqrt(self._baseline_squared_error / self._weight)
         return metrics
 
-    def _add_losses(self, targets: Targets, values: Array) -> None:
+    def _add_losses(self, targets: Targets, values: Array, exposures: Array) -> None:
         actual, weights = targets
         with np.errstate(all="ignore"):  # an infinite target or prediction gives an infinite loss
             self._error += (weights * (values[:, 0] - actual)).sum()
             self._loss_sum += (weights * self._loss.compute_metric(actual, values)).sum()
             if self._baseline is not None:
-                baseline_losses = self._loss.compute_metric(actual, np.full((1, 1), self._baseline))
+                baseline_losses = self._loss.compute_metric(actual, self._baseline * exposures[:, None])
                 self._baseline_loss_sum += (weights * baseline_losses).sum()
+            if self._prior is not None:
+                self._baseline_squared_error += (weights * (actual - self._prior * exposures) ** 2).sum()
 
 
 def _divide_loss(loss_sum: float, weight: float) -> float | None:

@@ -53,8 +53,9 @@ class _RegressionEvaluator(LeafEvaluator):
     def append_chunk(self, chunk: Chunk) -> None:
         predictor, targets, rows = self._prepare_chunk(chunk)
         values = predictor.predict_values(chunk)
+        exposures = predictor.read_exposures(chunk)
         with self._lock:
-            self._metrics.add_batch(targets, values[rows])
+            self._metrics.add_batch(targets, values[rows], None if exposures is None else exposures[rows])
 
     def compute_result(self) -> pa.RecordBatch:
         return pa.RecordBatch.from_pylist([self._metrics.compute_metrics()], METRICS_SCHEMA)

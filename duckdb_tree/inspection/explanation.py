@@ -92,6 +92,8 @@ class Explainer:
         groups[~has_sum] = 0
         methods[~has_sum] = -1
         baselines, contributions = self._attribute_sums(chunk, sums, methods, context or ExecutionContext())
+        if (exposures := predictor.read_exposures(chunk)) is not None:
+            baselines += np.log(exposures)
 
         signature = self._signature
         leaves = self._find_leaves(chunk, groups, has_sum & self._is_single_tree[groups])

@@ -28,6 +28,7 @@ from duckdb_tree.runtime.sorting import ROW_INDEX_MASK, sort_rows
 _MIN_SHUFFLED_ROWS = 100_000  # fewer rows are shuffled repeatedly, to average out chance
 _MAX_PERMUTATION_COUNT = 20
 # The stored columns that follow the model's inputs.
+_EXPOSURE = -3  # only if the model has one
 _ACTUAL = -2
 _WEIGHT = -1
 
@@ -51,11 +52,12 @@ class PermutationImportance(Evaluator):
         self._binding: ColumnBinding | None = None
         self._dictionary = CategoryDictionary(len(self._inputs), context.allocate_array)
         # float64 (column_count, capacity), with categories as their indices in the dictionary
-        self._columns = np.empty((len(self._inputs) + 2, 0))
+        self._columns = np.empty((len(self._inputs) + (3 if model.exposure_column else 2), 0))
         self._row_count = 0
 
     def append_chunk(self, chunk: Chunk) -> None:
-        _, targets, rows = self._prepare_chunk(chunk)
+        predictor, targets, rows = self._prepare_chunk(chunk)
+        exposures = predictor.read_exposures(chunk)
         chunk = self._plan.extend_chunk(chunk)
         with self._lock:
             if not self._binding:
@@ -71,6 +73,8 @@ class PermutationImportance(Evaluator):
             # The indices of unseen classes depend on row order, and their loss does not.
             columns[_ACTUAL] = np.minimum(targets.actual, len(self._model.classes) or np.inf)
             columns[_WEIGHT] = targets.weights
+            if exposures is not None:
+                columns[_EXPOSURE] = exposures[rows]
 
     def compute_result(self) -> pa.RecordBatch:
         """Return importances in descending order, or NULLs if there are no rows."""
@@ -114,6 +118,15 @@ class PermutationImportance(Evaluator):
                 return categories[index].take(pa.array(values, from_pandas=True).cast(pa.int64()))
             return encode_numbers(values, pa.types.is_float32(fields[index].arrow_type))
 
+        def create_input_chunk(inputs: list[pa.Array], rows: Array) -> Chunk:
+            arrays = inputs[: len(model.used_features)]
+            if model.exposure_column:
+                arrays.append(pa.array(columns[_EXPOSURE].take(rows)))
+            return create_chunk(model, arrays, len(rows))
+
+        def compute_losses(inputs: list[pa.Array], rows: Array, actual: Array) -> Array:
+            return model.loss.compute_metric(actual, predictor.predict_values(create_input_chunk(inputs, rows)))
+
         order = self._sort_rows(categories)
         generator = np.random.default_rng(self._seed)
         permutation_count = min(math.ceil(_MIN_SHUFFLED_ROWS / row_count), _MAX_PERMUTATION_COUNT)
@@ -121,7 +134,7 @@ class PermutationImportance(Evaluator):
         generator.permuted(permutations, axis=1, out=permutations)
         feature_indices = range(len(model.used_features))
         input_indices_by_source = self._group_inputs_by_source()
-        empty_chunk = create_chunk(model, [take_input(index, order[:0]) for index in feature_indices], 0)
+        empty_chunk = create_input_chunk([take_input(index, order[:0]) for index in feature_indices], order[:0])
         predictor = Predictor(model, empty_chunk.get_fields())
         batches = split_into_batches(model, permutations.size)
 
@@ -132,14 +145,14 @@ class PermutationImportance(Evaluator):
             actual = columns[_ACTUAL].take(rows)
             weights = columns[_WEIGHT].take(rows)
             increases = np.empty(len(input_indices_by_source))
-            losses = _compute_losses(model, predictor, inputs, actual)
+            losses = compute_losses(inputs, rows, actual)
             for index, (source_name, input_indices) in enumerate(input_indices_by_source.items()):
                 context.raise_if_cancelled()
                 shuffled = inputs.copy()
                 for input_index in input_indices:
                     shuffled[input_index] = take_input(input_index, donors)
                 self._update_pair_features(shuffled, source_name)
-                increases[index] = (weights * (_compute_losses(model, predictor, shuffled, actual) - losses)).sum()
+                increases[index] = (weights * (compute_losses(shuffled, rows, actual) - losses)).sum()
             context.progress = batch_index / len(batches)
             return increases
 
@@ -176,11 +189,6 @@ class PermutationImportance(Evaluator):
 
 def _is_pair_feature(column: Column) -> TypeGuard[Feature]:
     return len(list_sources(column)) > 1
-
-
-def _compute_losses(model: Model, predictor: Predictor, inputs: list[pa.Array], actual: Array) -> Array:
-    values = predictor.predict_values(create_chunk(model, inputs[: len(model.used_features)], len(actual)))
-    return model.loss.compute_metric(actual, values)
 
 
 @jit_kernel

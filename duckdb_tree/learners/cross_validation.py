@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from duckdb_tree.data.casts import canonicalize_label
-from duckdb_tree.data.column_roles import ORDER
+from duckdb_tree.data.column_roles import EXPOSURE, ORDER
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.errors import Argument, TreeError, format_list
 from duckdb_tree.evaluation.decoded_rows import accept_decoded_numbers, create_chunk, encode_numbers, split_into_batches
@@ -66,7 +66,9 @@ class CrossValidator:
         parts = _assign_parts(dataset, options, context)
         has_replicas = not dataset.source_row_counts.all()
         is_weighted = options.weighted_metrics or has_replicas
-        test_dataset = dataset if is_weighted else replace(dataset, weights=dataset.source_row_counts)
+        test_dataset = _restore_exposed_targets(dataset, context)
+        if not is_weighted:
+            test_dataset = replace(test_dataset, weights=dataset.source_row_counts)
         if has_replicas:  # a fold's model cannot count source rows whose replicas are in several folds
             dataset = replace(dataset, source_row_counts=dataset.source_row_counts[:0])
 
@@ -113,6 +115,16 @@ def _find_learner(kind: Any, options: Options) -> LearnerSpec:
         reason = t"{Argument(name)} does not apply to {Argument('kind', spec.kind)}"
         raise TreeError(reason, t"omit it or pass NULL, or use {Argument('kind', kinds[0])}")
     return spec
+
+
+def _restore_exposed_targets(dataset: BinnedDataset, context: ExecutionContext) -> BinnedDataset:
+    """Return a dataset for evaluation, with the source's targets and weights instead of rates."""
+    if (exposures := dataset.auxiliary_values.get(EXPOSURE)) is None:
+        return dataset
+    statistics = dataset.row_statistics
+    targets = np.multiply(statistics.target_values, exposures, out=context.allocate_array(len(exposures), np.float64))
+    weights = np.divide(dataset.weights, exposures, out=context.allocate_array(len(exposures), np.float64))
+    return replace(dataset, row_statistics=statistics._replace(target_values=targets), weights=weights)
 
 
 def _assign_parts(dataset: BinnedDataset, options: Options, context: ExecutionContext) -> Array:
@@ -168,6 +180,8 @@ def _evaluate_fold(
         else _create_learned_decoder(dataset, feature)
         for feature in (model.features[index] for index in model.used_features.tolist())
     ]
+    if model.exposure_column:
+        decoders.append(lambda rows: pa.array(dataset.auxiliary_values[EXPOSURE].take(rows)))
     features = [
         Column(item.name, "VARCHAR", True) if item.is_categorical else Column(item.name, item.sql_type)
         for item in model.features
@@ -181,8 +195,9 @@ def _evaluate_fold(
         weights = dataset.weights[indices].astype(np.float64) if len(dataset.weights) else np.ones(len(indices))
         if isinstance(metrics, RegressionMetrics):
             values = predictor.predict_values(chunk)
+            exposures = predictor.read_exposures(chunk)
             with lock:
-                metrics.add_batch(Targets(statistics.target_values[indices], weights), values)
+                metrics.add_batch(Targets(statistics.target_values[indices], weights), values, exposures)
         else:
             predicted, values = predictor.predict_classes_and_values(chunk)
             targets = Targets(statistics.labels[indices].astype(np.int64), weights)

@@ -60,7 +60,7 @@ _SPECS = (
         class_path="boosting.learner:BoostingLearner",
         option_names=(
             *(*_BOOSTING_OPTIONS, *_DATASET_OPTIONS, "monotone", "seed", "memory_limit", "group_by"),
-            *("label", "random_thresholds", "derived_features", "effort"),
+            *("label", "random_thresholds", "derived_features", "effort", "exposure"),
         ),
         runs_on_cluster=True,
     ),

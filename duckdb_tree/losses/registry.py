@@ -12,16 +12,18 @@ class LossSpec(NamedTuple):
     class_path: str  # "module:Class", relative to this package
     task: str = "regression"
     option_name: str | None = None  # the option that sets the loss's parameter
+    takes_exposure: bool = False  # requires the log link
 
 
 LOSSES = {
     "log_loss": LossSpec("log_loss:LogLoss", task="classification"),
     "squared_error": LossSpec("squared_error:SquaredError"),
     "quantile": LossSpec("quantile:QuantileLoss", option_name="quantile"),
-    "poisson": LossSpec("tweedie:PoissonLoss"),
-    "tweedie": LossSpec("tweedie:TweedieLoss", option_name="tweedie_power"),
-    "gamma": LossSpec("gamma:GammaLoss"),
+    "poisson": LossSpec("tweedie:PoissonLoss", takes_exposure=True),
+    "tweedie": LossSpec("tweedie:TweedieLoss", option_name="tweedie_power", takes_exposure=True),
+    "gamma": LossSpec("gamma:GammaLoss", takes_exposure=True),
 }
+EXPOSURE_LOSS_NAMES = [name for name, spec in LOSSES.items() if spec.takes_exposure]
 
 
 def get_default_loss_name(class_count: int) -> str:

@@ -57,15 +57,22 @@ class ModelSignature(ABC):
         return list(dict.fromkeys([*self.training_info.get("sources", ()), *names]))
 
     @property
+    def exposure_column(self) -> Column | None:
+        """The column by which the trees' rate is multiplied, if any."""
+        name = self.training_info["options"].get("exposure")
+        return None if name is None else Column(name, "DOUBLE")
+
+    @property
     def input_columns(self) -> list[Column]:
         """The columns that a row must have. `used_sources` come first."""
-        return self.used_sources
+        return [*self.used_sources, *filter(None, [self.exposure_column])]
 
     @property
     def input_categories(self) -> list[list[str]]:
         """The categories that the model knows of each of `input_columns`."""
         categories = {column.name: texts for column, texts in zip(self.features, self.categories, strict=True)}
-        return [categories.get(column.name, []) for column in self.used_sources]
+        source_categories = [categories.get(column.name, []) for column in self.used_sources]
+        return [*source_categories, []] if self.exposure_column else source_categories
 
     @property
     def kind_spec(self) -> KindSpec:

@@ -9,6 +9,8 @@ import numpy as np
 from duckdb_tree.data.column_binding import ColumnBinding
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.data.column_views import Chunk, Field
+from duckdb_tree.data.exposure import check_exposures
+from duckdb_tree.data.number_reader import NumberReader
 from duckdb_tree.features.chunks import FeaturePlan
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.signature import ModelSignature
@@ -52,6 +54,9 @@ class Predictor:
         self._model = model
         self._input_count = len(model.used_features)
         self._output_count = model.output_count
+        self._exposure_reader = None
+        if exposure := model.exposure_column:
+            self._exposure_reader = NumberReader(exposure.name, fields, role="the exposure", container="the row")
         self._plan = plan or FeaturePlan(model.used_columns, model.session_time_zone)
         fields = self._plan.extend_fields(fields, "the row")
         self.binding = ColumnBinding([*model.used_columns, *key_columns], fields, "the row", model.session_time_zone)
@@ -86,6 +91,14 @@ class Predictor:
         self._bind_chunk(chunk, views)
         return views[: self._input_count]
 
+    def read_exposures(self, chunk: Chunk) -> Array | None:
+        """Return float64 (row_count,), or None if the model has no exposure."""
+        if not self._exposure_reader:
+            return None
+        exposures = self._exposure_reader.read_values(chunk)
+        check_exposures(exposures, self._exposure_reader.name)
+        return exposures
+
     def create_scratch(self, max_row_count: int) -> PredictionScratch:
         """It also serves a chunk of over `max_row_count` rows, but maybe more slowly."""
         plan = self.bitmap_plan if max_row_count > MAX_SMALL_CHUNK_ROWS else None
@@ -115,8 +128,13 @@ class Predictor:
         return self._run_kernel(chunk, classes=np.empty(len(chunk), np.uint32)).classes
 
     def predict_values(self, chunk: Chunk) -> Array:
-        """Return float64 (row_count, class_count) probabilities or, for regression, (row_count, 1) values."""
+        """Return float64 (row_count, class_count) probabilities or, for regression, (row_count, 1) values.
+
+        The values include the rows' exposures, which the kernel does not read.
+        """
         values = self._run_kernel(chunk, values=np.empty(len(chunk) * self._output_count)).values
+        if (exposures := self.read_exposures(chunk)) is not None:
+            values *= exposures
         return values.reshape(-1, self._output_count)
 
     def predict_classes_and_values(self, chunk: Chunk) -> tuple[Array, Array]:

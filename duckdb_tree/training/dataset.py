@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from duckdb_tree.data.column_roles import ColumnRoles, assign_column_roles
+from duckdb_tree.data.column_roles import EXPOSURE, ColumnRoles, assign_column_roles
 from duckdb_tree.data.column_store import ColumnStore
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.data.column_views import Chunk, Field
+from duckdb_tree.data.exposure import check_exposures
 from duckdb_tree.features.chunks import FeaturePlan
 from duckdb_tree.features.expansion import expand_column
 from duckdb_tree.options import Options
@@ -61,6 +62,7 @@ class DatasetMetadata:
     skipped_columns: dict[str, str]  # column name to reason
     auxiliary_roles: tuple[str, ...] = ()  # see column_roles.py
     coded_columns: tuple[CodedColumn, ...] = ()
+    exposure_column: Column | None = None
 
     @property
     def rows_per_observation(self) -> float:
@@ -71,6 +73,7 @@ class DatasetMetadata:
 class BinnedDataset(DatasetMetadata):
     binned_features: Array  # uint8 or uint16 (feature_count, row_count rounded up to a multiple of 64)
     presorted_values: Array  # float64 (presorted_count, row_count), in row order; those features have no bin indices
+    # With an exposure, the target values are divided by it and the weights are multiplied by it.
     row_statistics: RowStatistics
     weights: Array  # float64 (row_count,): the weight column before quantization, or empty
     codes: Array  # int32 (len(coded_columns), row_count): indices into their values, or -1
@@ -180,6 +183,7 @@ class DatasetPartition:
     ) -> None:
         roles = bin_mapper.roles
         self._store = store
+        self._roles = roles
         self._context = context
         self._target = target = create_target(bin_mapper, options) if roles.target else None
         binned_features, presorted_values, labels = bin_mapper.transform_rows(store, context)
@@ -211,10 +215,15 @@ class DatasetPartition:
         return step(self._selector, *arguments)
 
     def select_observations(self, plan: ObservationPlan | None) -> Array:
-        """Release the stored rows and apply `plan`. Return the statistics of the weights, if it changes them."""
+        """Release the stored rows and apply `plan`. Return the new statistics of the target and of the weights.
+
+        They are empty unless `plan` or an exposure changes the rows.
+        """
         self._store.release_rows()
         row_count = self._take_observations(plan) if plan else self._store.row_count
         self._selector = None
+        if exposure := self._roles.exposure:
+            self._convert_targets_to_rates(exposure.name)
         rows = self._rows
         target = self._target
         if target and plan and not plan.rows_per_observation:
@@ -222,7 +231,8 @@ class DatasetPartition:
         quantized_values = self._context.allocate_array((row_count, target.quantized_count if target else 0), np.int64)
         statistics = RowStatistics(rows.labels, quantized_values, rows.target_values)
         self._builder = RowStatisticsBuilder(statistics, rows.weights, self._source_row_counts)
-        return describe_values(rows.weights if plan else _EMPTY)
+        columns = (rows.target_values, rows.weights) if plan or exposure else (_EMPTY, _EMPTY)
+        return np.concatenate([describe_values(values) for values in columns])
 
     def apply_target_step(self, step: Callable[..., Any], *arguments: Any) -> Any:
         return step(self._builder, *arguments)
@@ -255,6 +265,22 @@ class DatasetPartition:
             self._rows = self._rows._replace(weights=shares)
         return len(self.source_rows)
 
+    def _convert_targets_to_rates(self, exposure_name: str) -> None:
+        """A target that accumulates over its exposure gives a rate whose variance is inversely proportional to it.
+
+        So the exposure weights the rate. The predictions then keep the targets' total under every loss, and under the
+        Poisson loss this equals an offset of log(exposure).
+        """
+        rows = self._rows
+        exposures = rows.auxiliary_values[list(self._roles.auxiliary_columns).index(EXPOSURE)]
+        check_exposures(exposures, exposure_name)
+        with np.errstate(over="ignore"):  # quantization rejects infinite values
+            np.divide(rows.target_values, exposures, out=rows.target_values)
+            if len(rows.weights):
+                np.multiply(rows.weights, exposures, out=rows.weights)
+            else:
+                self._rows = rows._replace(weights=self._context.copy_array(exposures))
+
 
 def fit_metadata(
     source: StatisticsSource,
@@ -273,20 +299,22 @@ def fit_metadata(
     if requirements.needs_observations and (not roles.weight or can_rescale_weights(statistics[-1])):
         map_selectors = partial(map_partitions, DatasetPartition.apply_selector_step)
         plan = plan_observations(bin_mapper, source.row_count, map_selectors)
-    weight_statistics = map_partitions(DatasetPartition.select_observations, plan)
+    new_statistics = merge_column_statistics(map_partitions(DatasetPartition.select_observations, plan))
     row_count = plan.observation_count if plan else source.row_count
     target = None
     target_summary = dict[str, Any]()
     if roles.target:
         target = create_target(bin_mapper, options)
-        weight_column = roles.weight
-        if plan and (weight_column or not plan.rows_per_observation):
+        weight_column = roles.weight or roles.exposure
+        if roles.exposure:
+            statistics = new_statistics
+        elif plan and (weight_column or not plan.rows_per_observation):
             target = replace(target, is_weighted=True)
             weight_column = weight_column or MULTIPLICITY_COLUMN
-            statistics = np.concatenate([statistics[:1], merge_column_statistics(weight_statistics)])
+            statistics = np.concatenate([statistics[:1], new_statistics[1:]])
         map_builders = partial(map_partitions, DatasetPartition.apply_target_step)
         target, target_summary = quantize_target(target, weight_column, statistics, row_count, options, map_builders)
-        if plan and plan.rows_per_observation and not weight_column:
+        if plan and plan.rows_per_observation and not roles.weight:
             target = replace(target, weight_scale=target.weight_scale * plan.rows_per_observation)
     binnings = dict(enumerate(bin_mapper.binnings.values()))
     identifiers = [binnings.pop(feature).column.name for feature in plan.identifiers] if plan else []
@@ -300,4 +328,5 @@ def fit_metadata(
         skipped_columns=bin_mapper.skipped_columns | dict.fromkeys(identifiers, IDENTIFIER_REASON),
         auxiliary_roles=tuple(roles.auxiliary_columns),
         coded_columns=tuple(coded for _, coded in bin_mapper.derivation.coded_columns),
+        exposure_column=roles.exposure,
     )

@@ -46,6 +46,8 @@ def build_model(
     categories = [binning.categories for binning in binnings]
     if conditions is None:
         conditions = format_node_conditions(nodes, binnings)
+    if metadata.exposure_column:  # in the source's spelling, since PostgreSQL's quoted names are case-sensitive
+        options = options | {"exposure": metadata.exposure_column.name}
     info = {"options": options, "rows_used": metadata.source_row_count, "rows_skipped": metadata.skipped_row_count}
     info |= metadata.target_summary
     all_columns = [binning.column for binning in metadata.binnings]

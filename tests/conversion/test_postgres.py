@@ -115,6 +115,15 @@ def test_regression(connection, postgres, call):
     assert_postgres_matches_predictions(connection, postgres)
 
 
+def test_exposure_whose_name_has_upper_case(connection, postgres):
+    create_mixed_table(connection, 400)
+    connection.execute('CREATE OR REPLACE TABLE t AS SELECT *, 1 + rowid % 4 AS "Years" FROM t')
+    call = "train_boosted_trees('t', 'amount', loss := 'gamma', exposure := 'years', trees := 5)"
+    connection.execute(f"CREATE TABLE m AS FROM {call}")
+    copy_table(connection, postgres)
+    assert_postgres_matches_predictions(connection, postgres)
+
+
 @pytest.mark.parametrize(
     ("call", "key"),
     [

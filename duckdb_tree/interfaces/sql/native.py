@@ -102,7 +102,8 @@ def _predict_chunk(name: str, function_info: int, chunk: int, output: int) -> No
         _run_udf(UDFS[name], function_info, chunk, output)
         return
     with jobs.use_job(job_id := int(job_ids[0])) as job:
-        if job.task.load_model().signature.has_derived_features:
+        signature = job.task.load_model().signature
+        if signature.has_derived_features or signature.exposure_column:
             _predict_in_python(job, name, chunk, output)
             return
         kernel_address, arguments_address, references = prepare_kernel(job, _OUTPUT_KIND_BY_NAME[name], chunk)
@@ -116,7 +117,7 @@ def _predict_chunk(name: str, function_info: int, chunk: int, output: int) -> No
 
 
 def _predict_in_python(job: jobs.Job, name: str, chunk: int, output: int) -> None:
-    """Derived features are computed on Arrow arrays. Unlike the Python UDF, this converts only their source columns."""
+    """For derived features and exposures. Unlike the Python UDF, it converts only the former's sources to Arrow."""
     from duckdb_tree.interfaces.sql.vectors import VectorChunk
 
     rows = VectorChunk(api.data_chunk_get_vector(chunk, 1), api.data_chunk_get_size(chunk))

@@ -13,9 +13,11 @@ _MAX_EXCLUDED_NAME_LENGTH = 200  # each character nests the pattern one level de
 def format_column_pattern(features: Any, exclude: Any, *required: Any) -> str:
     """Return a pattern for COLUMNS that matches at least the columns that a call uses. Arguments are not yet validated.
 
-    COLUMNS also takes a lambda, but binds it in quadratic time.
+    Each of `required` is a name or a list of names. COLUMNS also takes a lambda, but binds it in quadratic time.
     """
-    required_names = _select_names(required)
+    required_names = set[str]()
+    for names in required:
+        required_names |= _select_names(names if isinstance(names, list) else [names])
     if isinstance(features, list):
         patterns = ("".join(map(_format_class, name)) for name in _select_names(features) | required_names)
         return f"(?s)^(?:{'|'.join(['__tree_.*', *patterns])})$"

@@ -26,7 +26,7 @@ _INFO_TYPES = {
     **dict.fromkeys(("format_version", "rows_used", "rows_skipped", "tree_count"), int),
     "classes": [str],
     "features": [{"name": str, "type": str, "categorical": bool}],
-    "options": {"smoothing": _NUMBER},
+    "options": {"smoothing": _NUMBER, "exposure": str},
     "skipped_columns": {},
     "class_counts": [_NUMBER],
     "prior": [_NUMBER],
@@ -128,6 +128,7 @@ def _parse_info(info: dict[str, Any]) -> dict[str, Any]:
         and len(set(classes)) == len(classes) <= MAX_CLASSES
         and set(info.get("zero_as_missing", ())) <= {column.name for column in features if not column.is_categorical}
         and math.isfinite(info.get("missing_value", 0))
+        and ("exposure" not in info["options"] or info.get("link") == "log")
         and bool(classes) == target.is_categorical
         and info["rows_skipped"] >= 0
         and len(prior) == max(len(classes), 1)

@@ -172,6 +172,8 @@ def _compute_model_id(
     if hashed_values := model.output.list_hashed_values(model):
         digest.update(json.dumps(hashed_values).encode())
     nested_arrays = [extra_columns[name] for name in NAIVE_BAYES_SCHEMA.names if name in extra_columns]
+    if model.exposure_column:
+        digest.update(json.dumps(model.exposure_column.name).encode())
     if "transforms" in info:
         digest.update(json.dumps(info["transforms"]).encode())
     if lookups:

@@ -72,7 +72,8 @@ def create_target(bin_mapper: BinMapper, options: Options) -> Target:
     """Return a target with its statistics layout, but without its scales."""
     assert bin_mapper.roles.target
     classes = bin_mapper.class_binning.categories if bin_mapper.class_binning else []
-    return Target(bin_mapper.roles.target, classes, is_weighted=bool(options.weight or options.class_weight))
+    is_weighted = bool(options.weight or options.class_weight) or options.exposure is not None
+    return Target(bin_mapper.roles.target, classes, is_weighted)
 
 
 def quantize_target(

@@ -86,6 +86,15 @@ def run_command(tmp_path, monkeypatch, capsys):
     return run_and_capture
 
 
+def test_exposure_is_read_in_training_prediction_and_evaluation(run_command):
+    Path("claims.csv").write_text("plan,years,claims\na,1,1\nb,3,7\n")
+    options = "--kind", "boosted", "--loss", "poisson", "--exposure", "years", "--features", "plan", "--max-depth", "0"
+    run_command("train", "claims.csv", "claims", *options, "-o", "model.parquet")
+    lines = run_command("predict", "model.parquet", "claims.csv").splitlines()[1:]
+    assert [float(line.split(",")[-1]) for line in lines] == pytest.approx([2, 6])
+    assert json.loads(run_command("evaluate", "model.parquet", "claims.csv"))["mae"] == pytest.approx(1)
+
+
 def test_train_then_predict(run_command):
     assert run_command(*TRAIN, "-o", "model.parquet").startswith("Tree for status: ")
     output_lines = run_command(*PREDICT, "--probability", "left").splitlines()

@@ -67,6 +67,7 @@ def assert_matches_local_training(connection, client, kind, parquet_glob, target
         ("boosted_trees", "y", {"max_depth": 3, "trees": 2, "row_fraction": 0.5, "weight": "small"}),
         ("boosted_trees", "amount", {"max_leaves": 3, "trees": 2, "loss": "quantile"}),
         ("boosted_trees", "small", {"loss": "poisson", "fold_by": "city", **QUICK_EARLY_STOPPING}),
+        ("boosted_trees", "small", {"loss": "poisson", "exposure": "amount", "trees": 2}),
         ("boosted_trees", "flag", {"order_by": "joined", **QUICK_EARLY_STOPPING}),
     ],
 )

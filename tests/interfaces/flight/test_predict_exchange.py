@@ -98,6 +98,14 @@ def test_every_kind_of_model_matches_sql(client, training_call, task):
     assert_exchanges_match_sql(client, task, "t")
 
 
+def test_model_with_exposure_matches_sql(client):
+    columns = f"x, c, 1 + x % 3 AS years, {TARGETS['regression']} AS y"
+    client.execute_sql(f"CREATE TABLE t AS SELECT {columns} FROM ({DATASET_QUERY})")
+    call = "train_boosted_trees('t', 'y', trees := 5, loss := 'poisson', exposure := 'years')"
+    client.execute_sql(f"CREATE TABLE m AS FROM {call}")
+    assert_exchanges_match_sql(client, "regression", "t")
+
+
 @pytest.mark.parametrize(
     ("training_call", "task"),
     [
