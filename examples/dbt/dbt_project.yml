@@ -7,7 +7,10 @@ flags:
 
 vars:
   customer_count: 20000
+  max_depth: 4
   min_auc: 0.8
+  recent_row_count: 1000
+  force_promotion: false
 
 models:
   churn:

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import log_loss, roc_auc_score
 
 import duckdb_tree
 from tests.support.sql import fetch_column, fetch_info, fetch_nodes, fetch_rows, fetch_value
@@ -118,6 +118,49 @@ def test_second_build_predicts_only_new_rows(project, connection):
 
     script = "import duckdb; print(duckdb.connect('shop.duckdb').sql('FROM main_ml.churn_live ORDER BY id').fetchall())"
     assert run_python(project, "-c", script).strip() == str(expected)
+
+
+def create_build_command(max_depth, *flags, **variables):
+    variables |= {"max_depth": max_depth, "min_auc": 0.5}
+    return ["build", "--select", "+churn_scores", "churn_versions", "--vars", json.dumps(variables), *flags]
+
+
+def compute_recent_loss(database, version):
+    query = f"""
+        WITH m AS (FROM main_ml.churn_history WHERE version = {version})
+        SELECT churned, predict_proba('m', f, true) FROM features f WHERE id BETWEEN 10000 AND 14999 AND id % 5 = 0"""
+    return log_loss(*zip(*fetch_rows(database, query), strict=True))
+
+
+def test_only_better_candidates_are_promoted(project):
+    first, better, worse = create_build_command(1), create_build_command(4), create_build_command(2)
+    _, *builds = run_dbt(project, ["deps"], first, better, worse, [*worse, "--empty"], [*worse, "--full-refresh"])
+    assert {status for statuses in builds for status in statuses.values()} == {"success", "pass"}
+    versions_query = "SELECT version, is_promoted FROM main_ml.churn_versions ORDER BY version"
+    scoring_version_query = (
+        "SELECT DISTINCT version FROM main_ml.churn_scores JOIN main_ml.churn_versions USING (model_id)"
+    )
+    with duckdb_tree.connect(project / "shop.duckdb") as database:
+        assert fetch_rows(database, versions_query) == [(1, True), (2, True), (3, False)]
+        first_loss, better_loss, worse_loss = (compute_recent_loss(database, version) for version in (1, 2, 3))
+        assert better_loss < worse_loss < first_loss  # so a comparison with version 1 would have promoted version 3
+        losses = fetch_rows(database, "SELECT candidate_loss, live_loss FROM main_ml.churn_versions ORDER BY version")
+        expected_losses = [(first_loss, None), (better_loss, first_loss), (worse_loss, better_loss)]
+        assert losses == [pytest.approx(pair) for pair in expected_losses]
+        assert fetch_column(database, scoring_version_query) == [2]
+        database.execute("UPDATE main_ml.churn_history SET is_promoted = false WHERE version = 2")
+
+    run_dbt(project, better)
+    with duckdb_tree.connect(project / "shop.duckdb") as database:
+        assert fetch_column(database, scoring_version_query) == [1]
+
+    features = project / "models/features/features.sql"
+    features.write_text(features.read_text().replace(" support_calls,", " support_calls as call_count,"))
+    compared, _ = run_dbt(project, better, create_build_command(4, force_promotion=True))
+    assert compared["churn_history"] == "error"  # the live model reads support_calls
+    with duckdb_tree.connect(project / "shop.duckdb") as database:
+        assert fetch_rows(database, versions_query) == [(1, True), (2, False), (3, False), (4, True)]
+        assert fetch_column(database, scoring_version_query) == [4]
 
 
 def test_empty_database_and_retrained_model(project):

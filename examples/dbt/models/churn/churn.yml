@@ -10,8 +10,14 @@ models:
             metric: auc
             at_least: "{{ var('min_auc') }}"
 
+  - name: churn_history
+    description: The nodes of every candidate that passed its tests, and whether it beat the live model.
+
+  - name: churn_versions
+    description: A row for each model in churn_history.
+
   - name: churn_model
-    description: The latest candidate that passed its tests.
+    description: The latest candidate that was promoted.
     data_tests:
       - duckdb_tree.tree_drift:
           name: churn_model_max_drift
