@@ -19,6 +19,7 @@ ESTIMATED_SECONDS_BY_SUITE = {
     "evaluation": 110,
     "lookahead": 190,
     "calls": 70,
+    "estimators": 90,
     "startup": 60,
     "flight": 70,
     "spilling": 160,
