@@ -1,10 +1,26 @@
 """What the SQL export needs of a database: its literals, predicates and operations on arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
 
 from duckdb_tree.data.column_types import Column
+from duckdb_tree.features.base import Part, Transform
 from duckdb_tree.model.predicates import PredicateFormatter
+from duckdb_tree.runtime.jit import Array
+
+
+class LookupTable(NamedTuple):
+    """The table of a learned transform."""
+
+    keys: Sequence[pa.Array]  # string or float64 (entry_count,), for each argument
+    values: Array  # float64 (entry_count, value_count)
+
+    @property
+    def is_numerical(self) -> list[bool]:
+        return [pa.types.is_floating(keys.type) for keys in self.keys]
 
 
 class Dialect(ABC):
@@ -49,6 +65,30 @@ class Dialect(ABC):
     @abstractmethod
     def format_best_label(self, scores: str, labels: Sequence[str]) -> str:
         """Return the label of the first class that has the highest score."""
+
+    @abstractmethod
+    def format_column(self, column: Column) -> str: ...
+
+    @abstractmethod
+    def format_feature(self, transform: Transform, part: Part) -> str: ...
+
+    @abstractmethod
+    def format_scope(self, name: str, values: Mapping[str, str], body: str) -> str:
+        """Return `body`, in which `format_reference` reads `values` by field. No column's name starts with `name`."""
+
+    @abstractmethod
+    def format_reference(self, scope: str, field: str) -> str: ...
+
+    @abstractmethod
+    def format_key_lookup(self, lookup: LookupTable, arguments: Sequence[str]) -> str:
+        """Return the array of a key's values, which are NULL for an unknown key. It cannot be in a scope's body."""
+
+    @abstractmethod
+    def format_element_sums(self, lookup: LookupTable, argument: str) -> str:
+        """As `format_key_lookup`, summed over the distinct known elements of a list."""
+
+    @abstractmethod
+    def format_list_length(self, argument: str) -> str: ...
 
 
 def format_lines(items: Sequence[str]) -> str:

@@ -1,18 +1,22 @@
 """PostgreSQL's SQL. Arguments stand only in the first item of a FROM clause, where no alias of ours is in scope."""
 
+import json
 import math
 import re
-from collections.abc import Callable, Sequence
-from typing import override
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, override
 
 import numpy as np
 
-from duckdb_tree.conversion.dialect import Dialect, format_lines
+from duckdb_tree.conversion.dialect import Dialect, LookupTable, format_lines
 from duckdb_tree.data.column_types import Column, TypeCategory
 from duckdb_tree.data.floats import round_to_float, widen_floats
 from duckdb_tree.data.literals import format_value
-from duckdb_tree.errors import Argument, TreeError
+from duckdb_tree.data.postgres_literals import format_postgres_text, reject_nul
+from duckdb_tree.features.base import Part, Transform, format_postgres_expression
 from duckdb_tree.model.predicates import PredicateFormatter, Region
+from duckdb_tree.runtime.jit import Array
 
 # PostgreSQL raises an error where exp overflows, or where exp or a later product underflows to 0.
 _MIN_EXPONENT = -700
@@ -41,7 +45,7 @@ class _PostgresPredicateFormatter(PredicateFormatter):
 
     @override
     def _format_name(self) -> str:
-        return '"' + _reject_nul(self._column.name).replace('"', '""') + '"'
+        return format_postgres_expression(self._column)
 
     @override
     def _format_expression(self) -> str:
@@ -103,9 +107,9 @@ class _PostgresPredicateFormatter(PredicateFormatter):
     def _format_category(self, category: str) -> str:
         column = self._column
         if column.type_category is TypeCategory.TEXT:
-            return _format_text(category)
+            return format_postgres_text(category)
         if _has_float8_categories(column):
-            return f"{_format_text(category)}::float8"
+            return f"{format_postgres_text(category)}::float8"
         return _format_literal(column, category) + "::text" * self._compares_as_text
 
 
@@ -157,6 +161,64 @@ class PostgresDialect(Dialect):
         label = f"({self.format_array(labels)})[i]"
         return f"(SELECT {label} FROM unnest({scores}) WITH ORDINALITY AS scores(x, i) ORDER BY x DESC, i LIMIT 1)"
 
+    @override
+    def format_column(self, column: Column) -> str:
+        return format_postgres_expression(column)
+
+    @override
+    def format_feature(self, transform: Transform, part: Part) -> str:
+        return transform.format_postgres(part)
+
+    @override
+    def format_scope(self, name: str, values: Mapping[str, str], body: str) -> str:
+        """OFFSET keeps the planner from copying each value into every test of it."""
+        items = format_lines([f"{value} AS {name}_{field}" for field, value in values.items()])
+        return f"(SELECT {body} FROM (SELECT{items}OFFSET 0) AS {name})"
+
+    @override
+    def format_reference(self, scope: str, field: str) -> str:
+        return f"{scope}.{scope}_{field}"
+
+    @override
+    def format_key_lookup(self, lookup: LookupTable, arguments: Sequence[str]) -> str:
+        """A jsonb object is searched by bisection. It has one level for each argument."""
+        path = [
+            f"encode(float8send({argument}::float8 + 0), 'hex')" if is_number else f"{argument}::text"
+            for argument, is_number in zip(arguments, lookup.is_numerical, strict=True)
+        ]
+        row_number = f"({_format_row_numbers(lookup)} #>> ARRAY[{', '.join(path)}])::int"
+        values = [f"({_format_doubles(column)})[i]" for column in lookup.values.T]
+        return f"(SELECT {self.format_array(values)} FROM unnest(ARRAY[{row_number}]) AS entry(i))"
+
+    @override
+    def format_element_sums(self, lookup: LookupTable, argument: str) -> str:
+        row_number = f"({_format_row_numbers(lookup)} ->> e)::int"
+        entries = f"(SELECT DISTINCT {row_number} FROM unnest({argument}::text[]) AS elements(e)) AS entries(i)"
+        sums = [f"sum(({_format_doubles(column)})[i])" for column in lookup.values.T]
+        return f"(SELECT {self.format_array(sums)} FROM {entries})"
+
+    @override
+    def format_list_length(self, argument: str) -> str:
+        return f"cardinality({argument})"
+
+
+def _format_row_numbers(lookup: LookupTable) -> str:
+    """A number's key is its bits, because its text depends on extra_float_digits."""
+    root: dict[str, Any] = {}
+    for row_number, keys in enumerate(zip(*(keys.to_pylist() for keys in lookup.keys), strict=True), 1):
+        *outer_keys, last_key = (
+            reject_nul(key) if isinstance(key, str) else struct.pack(">d", key + 0.0).hex() for key in keys
+        )
+        level = root
+        for key in outer_keys:
+            level = level.setdefault(key, {})
+        level[last_key] = row_number
+    return format_postgres_text(json.dumps(root, ensure_ascii=False, separators=(",", ":"))) + "::jsonb"
+
+
+def _format_doubles(values: Array) -> str:
+    return "'{" + ",".join(map(repr, values.tolist())) + "}'::float8[]"
+
 
 def _has_float8_categories(column: Column) -> bool:
     """Such categories are compared as numbers, because the text of a float depends on extra_float_digits."""
@@ -186,18 +248,6 @@ def _format_double(value: float) -> str:
     return f"{value!r}::float8" if math.isfinite(value) else f"'{value}'::float8"
 
 
-def _reject_nul(text: str) -> str:
-    if "\0" in text:
-        reason = t"{Argument('dialect', 'postgres')} cannot express {text!r}, as PostgreSQL's text has no NUL character"
-        raise TreeError(reason, "remove chr(0) from the training rows and their column names")
-    return text
-
-
-def _format_text(text: str) -> str:
-    """An escape string has the same value under either setting of standard_conforming_strings."""
-    return "E" * ("\\" in text) + "'" + _reject_nul(text).replace("\\", "\\\\").replace("'", "''") + "'"
-
-
 def _format_literal(column: Column, text: str) -> str:
     """Return a literal of the column's type from a value's text form, which an edited model may have replaced."""
     sql_type = column.sql_type
@@ -209,4 +259,4 @@ def _format_literal(column: Column, text: str) -> str:
     if category is TypeCategory.INTERVAL:  # under IntervalStyle sql_standard, a sole leading sign applies to all fields
         text = _UNSIGNED_INTERVAL_FIELD.sub("+", text)
     default_type = "timestamptz" if column.has_time_zone else _TYPE_BY_CATEGORY.get(category, sql_type.lower())
-    return f"{_format_text(text)}::{_TYPE_BY_SQL_TYPE.get(sql_type, default_type)}"
+    return f"{format_postgres_text(text)}::{_TYPE_BY_SQL_TYPE.get(sql_type, default_type)}"

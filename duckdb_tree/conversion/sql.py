@@ -1,8 +1,10 @@
 """Export of a model as one SQL expression, which a database can evaluate without this package."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from duckdb_tree.conversion.derived_sql import FeatureScopes
 from duckdb_tree.conversion.dialect import Dialect
 from duckdb_tree.conversion.duckdb_dialect import DuckDBDialect
 from duckdb_tree.conversion.naive_bayes_sql import format_naive_bayes_scores
@@ -57,7 +59,11 @@ def _find_dialect(dialect: Any) -> Dialect:
 
 def _format_model(model: Model, label: str | None, dialect: Dialect) -> str:
     class_index = 0 if model.is_regression and label is None else find_requested_class(model, label)
-    return _ModelFormatter(model, dialect).format_output(class_index)
+    features = list(model.features)
+    scopes = FeatureScopes(features, dialect)
+    for index in model.used_features.tolist():
+        features[index] = scopes.bind_column(features[index])
+    return scopes.enclose_body(_ModelFormatter(replace(model, features=features), dialect).format_output(class_index))
 
 
 class _ModelFormatter:

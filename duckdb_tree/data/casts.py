@@ -24,10 +24,10 @@ def format_values(values: pa.Array, column: Column) -> list[str]:
     if pa.types.is_interval(values.type):
         months, days, nanoseconds = np.array([tuple(value) for value in values.to_pylist()], int).reshape(-1, 3).T
         query = "SELECT (to_months(months::INT) + to_days(days::INT) + to_microseconds(time))::VARCHAR FROM input"
-        return _run_query(query, months=months, days=days, time=nanoseconds * INVERSE_OF_125 >> 3).to_pylist()
+        return run_query(query, months=months, days=days, time=nanoseconds * INVERSE_OF_125 >> 3).to_pylist()
     if column.type_category in (TypeCategory.TEXT, TypeCategory.BOOLEAN) or column.is_integer:
         return values.cast(pa.large_string()).to_pylist()
-    return _run_query("SELECT value::VARCHAR FROM input", value=values).to_pylist()
+    return run_query("SELECT value::VARCHAR FROM input", value=values).to_pylist()
 
 
 def parse_values(texts: pa.Array, column: Column, arrow_type: pa.DataType) -> pa.Array:
@@ -41,9 +41,9 @@ def parse_values(texts: pa.Array, column: Column, arrow_type: pa.DataType) -> pa
             return texts.cast(arrow_type)
     original = _format_try_cast(column)
     if arrow_type == INT128_TYPE and column.sql_type.endswith("HUGEINT"):
-        return _run_query(f"SELECT {original} FROM input", value=texts)
+        return run_query(f"SELECT {original} FROM input", value=texts)
     if column.sql_type == "FLOAT" and pa.types.is_float64(arrow_type):
-        is_ambiguous = _run_query(f"SELECT try_cast(value AS DOUBLE) <> {original} FROM input", value=texts)
+        is_ambiguous = run_query(f"SELECT try_cast(value AS DOUBLE) <> {original} FROM input", value=texts)
         if is_ambiguous.true_count:  # a DOUBLE could have the category's shortest decimal or its exact value
             raise create_cast_error(column, "is DOUBLE here but had FLOAT categories in training")
     # Casts go through text between timestamp precisions, some of which have no cast, and from a FLOAT's decimal.
@@ -54,7 +54,7 @@ def parse_values(texts: pa.Array, column: Column, arrow_type: pa.DataType) -> pa
     restored = f"try(cast_to_type({intermediate}, {original}))"
     is_exact = f"{restored} = {original} OR try(cast_to_type({converted}, {original})) = {original}"
     query = f"SELECT if({is_exact}, {converted}, NULL) FROM input"
-    return _run_query(query, value=texts, prototype=pa.nulls(len(texts), arrow_type)).cast(arrow_type)
+    return run_query(query, value=texts, prototype=pa.nulls(len(texts), arrow_type)).cast(arrow_type)
 
 
 def canonicalize_label(text: str, column: Column) -> str | None:
@@ -65,20 +65,20 @@ def canonicalize_label(text: str, column: Column) -> str | None:
         text = {"true": "1", "false": "0"}.get(text, text)
     value = _format_try_cast(column)
     is_rounded = f"try_cast(value AS DOUBLE) <> try_cast({value} AS DOUBLE)" if column.sql_type != "FLOAT" else "false"
-    return _run_query(f"SELECT if({is_rounded}, NULL, {value}::VARCHAR) FROM input", value=pa.array([text]))[0].as_py()
+    return run_query(f"SELECT if({is_rounded}, NULL, {value}::VARCHAR) FROM input", value=pa.array([text]))[0].as_py()
 
 
 def match_date_formats(texts: pa.Array, formats: list[str]) -> pa.Array:
     """Return whether any of the strptime `formats`, which contain no quote, parses each text."""
     literals = ", ".join(f"'{date_format}'" for date_format in formats)
-    return _run_query(f"SELECT try(try_strptime(value, [{literals}])) IS NOT NULL FROM input", value=texts)
+    return run_query(f"SELECT try(try_strptime(value, [{literals}])) IS NOT NULL FROM input", value=texts)
 
 
 @functools.cache
 def get_reserved_keywords() -> frozenset[str]:
     """Return the words that must be quoted as column names."""
     query = "SELECT keyword_name FROM duckdb_keywords() WHERE keyword_category <> 'unreserved'"
-    return frozenset(_run_query(query).to_pylist())
+    return frozenset(run_query(query).to_pylist())
 
 
 def _format_try_cast(column: Column) -> str:
@@ -86,7 +86,7 @@ def _format_try_cast(column: Column) -> str:
     return f"try_cast(value AS {'TIME' if column.sql_type == 'TIME WITH TIME ZONE' else column.sql_type})"
 
 
-def _run_query(query: str, **columns: pa.Array | np.ndarray) -> pa.Array:
+def run_query(query: str, **columns: pa.Array | np.ndarray) -> pa.Array:
     """Return the first column of a query, which may read `columns` from the table `input`."""
     with _connection_lock:
         connection = _get_private_connection()

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from duckdb_tree.data.column_types import Column, is_categorical_type
 from duckdb_tree.data.literals import format_text_literal, quote_identifier
+from duckdb_tree.data.postgres_literals import quote_postgres_identifier
 from duckdb_tree.runtime.jit import Array
 
 type Part = str | int  # selects one of the features that a transform computes together, such as a word
@@ -78,6 +79,7 @@ class Transform(ABC):
         return self.format_name(part)
 
     def format_postgres(self, part: Part) -> str:
+        """Here `format_input` returns PostgreSQL's SQL."""
         return self.format_name(part)
 
     def is_informative(self, part: Part, ranges: dict[Column, ColumnRange]) -> bool:
@@ -124,6 +126,10 @@ def is_learned(column: Column) -> bool:
 
 def format_expression(column: Column) -> str:
     return column.name if isinstance(column, Expression) else quote_identifier(column.name)
+
+
+def format_postgres_expression(column: Column) -> str:
+    return column.name if isinstance(column, Expression) else quote_postgres_identifier(column.name)
 
 
 def list_sources(column: Column) -> list[Column]:

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.data.literals import format_text_literal
+from duckdb_tree.data.postgres_literals import format_postgres_text
 from duckdb_tree.features.base import Feature, Part, Transform
 from duckdb_tree.features.vocabulary import Vocabulary
 from duckdb_tree.features.words import Words
@@ -19,6 +20,7 @@ from duckdb_tree.runtime.jit import Array, jit_kernel
 
 _LIST_TYPE = re.compile(r"(VARCHAR|UUID|ENUM\(.*\)|U?(TINY|SMALL|BIG)INT|U?INTEGER)\[\d*\]", re.DOTALL)
 _SEPARATOR = "\x1f"  # ASCII's unit separator
+_NULL_MARKER = "\x1e"  # stands for a NULL element, and for one that contains the separator
 
 
 class EncodedLists(NamedTuple):
@@ -34,9 +36,23 @@ class ListElements(Transform):
 
     @override
     def format_name(self, part: Part) -> str:
-        has_integers = self.inputs[0].sql_type.partition("[")[0].endswith(("INT", "INTEGER"))
-        literal = str(int(part)) if has_integers else format_text_literal(str(part))
+        literal = str(int(part)) if self._has_integers else format_text_literal(str(part))
         return f"list_contains({self.format_input()}, {literal})"
+
+    @override
+    def format_duckdb(self, part: Part) -> str:
+        if self._has_integers:
+            return self.format_name(part)
+        literal = format_text_literal(str(part))
+        return f"list_contains([encode(e::VARCHAR) FOR e IN {self.format_input()}], encode({literal}))"
+
+    @override
+    def format_postgres(self, part: Part) -> str:
+        return f'({self.format_input()}::text[] COLLATE "C" @> ARRAY[{format_postgres_text(str(part))}])'
+
+    @property
+    def _has_integers(self) -> bool:
+        return Column("", self.inputs[0].sql_type.rpartition("[")[0]).is_integer
 
     @override
     def get_type(self, part: Part) -> str:
@@ -66,7 +82,9 @@ class JoinedList(Transform):
 
     @override
     def format_name(self, part: Part) -> str:
-        return f"array_to_string({self.format_input()}, chr({ord(_SEPARATOR)}))"
+        separator = f"chr({ord(_SEPARATOR)})"
+        piece = f"if(NOT contains(e::VARCHAR, {separator}), e::VARCHAR, chr({ord(_NULL_MARKER)})) || {separator}"
+        return f"array_to_string([{piece} FOR e IN {self.format_input()}], '')"
 
     @override
     def get_type(self, part: Part) -> str:
@@ -78,19 +96,21 @@ class JoinedList(Transform):
         lists = arrays[0]
         elements, offsets = flatten_lists(lists)
         is_splittable = pc.invert(pc.match_substring(elements, _SEPARATOR))
-        pieces = pc.binary_join_element_wise(elements, *pa.array(["", _SEPARATOR], elements.type))
-        pieces = pc.if_else(is_splittable, pieces, None).fill_null("").cast(pa.string())
+        elements = pc.if_else(is_splittable, elements, None).fill_null(_NULL_MARKER)
+        pieces = pc.binary_join_element_wise(elements, *pa.array(["", _SEPARATOR], elements.type)).cast(pa.string())
         return [pc.binary_join(pa.ListArray.from_arrays(offsets, pieces, mask=lists.is_null()), "")]
 
     @staticmethod
     def split_texts(texts: pa.Array) -> pa.Array:
-        """Return the lists that `compute_arrays` joined, without their NULL elements."""
+        """Return the lists that `compute_arrays` joined. They keep their lengths, which are a feature."""
         pieces = pc.split_pattern(texts.fill_null(""), _SEPARATOR)
         elements, offsets = flatten_lists(pieces)
         is_element = np.ones(len(elements), bool)
         is_element[offsets[1:] - 1] = False  # the empty piece after the last separator
         offsets -= np.arange(len(offsets))
-        return pa.LargeListArray.from_arrays(offsets, elements.filter(is_element), mask=texts.is_null())
+        elements = elements.filter(is_element)
+        elements = pc.if_else(pc.equal(elements, _NULL_MARKER), None, elements)
+        return pa.LargeListArray.from_arrays(offsets, elements, mask=texts.is_null())
 
 
 def find_searched_column(column: Column) -> Column | None:

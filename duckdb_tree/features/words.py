@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from duckdb_tree.data.casts import run_query
+from duckdb_tree.data.postgres_literals import format_postgres_text
 from duckdb_tree.features.base import Part, Transform
 from duckdb_tree.runtime.jit import Array, jit_inline, jit_kernel
 
@@ -17,7 +19,7 @@ _WORD_CHARACTER = r"[\pL\pM\pN]"
 UNSPACED_CHARACTER = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"
 SEPARATOR, LETTER, UNSPACED = range(3)
 _CODE_POINT_COUNT = 0x110000
-_SURROGATES = range(0xD800, 0xE000)
+_CHARACTER = "chr(if(range BETWEEN 55296 AND 57343, 32, range)::INTEGER)"  # with a space for each surrogate
 _BLOCK_SIZE = 1 << 12  # code points are classified a block at a time, as texts need them
 _UNCLASSIFIED = 255
 
@@ -37,13 +39,29 @@ class Words(Transform):
         return f"regexp_extract_all(lower({self.format_input()}), '{self.pattern}')"
 
     @override
+    def format_duckdb(self, part: Part) -> str:
+        """Text loses its collation as a BLOB."""
+        return f"regexp_extract_all(lower(decode(encode({self.format_input()}::VARCHAR))), '{self.pattern}')"
+
+    @override
+    def format_postgres(self, part: Part) -> str:
+        """Letter case and character classes are spelled out, since PostgreSQL's depend on its locale."""
+        upper_case, lower_case = map(format_postgres_text, _get_case_mapping())
+        is_ascii = "octet_length(x) = length(x)"
+        text = f"CASE WHEN {is_ascii} THEN lower(x) ELSE translate(lower(x), {upper_case}, {lower_case}) END"
+        pattern = format_postgres_text(_spell_out_pattern(self.pattern))
+        words = f"ARRAY(SELECT word[1] FROM regexp_matches({text}, {pattern}, 'g') AS words(word))"
+        texts = f'unnest(ARRAY[{self.format_input()}::text COLLATE "C"]) AS texts(x)'
+        return f"(SELECT {words} FROM {texts} WHERE x IS NOT NULL)"
+
+    @override
     def get_type(self, part: Part) -> str:
         return "VARCHAR[]"
 
     @override
     def compute_arrays(self, arrays: Sequence[pa.Array], parts: Sequence[Part]) -> list[pa.Array]:
         """The regular expression gives the same, but ten times more slowly."""
-        texts = pc.utf8_lower(arrays[0].cast(pa.large_string()))
+        texts = _convert_to_lower_case(arrays[0].cast(pa.large_string()))
         offsets = np.frombuffer(texts.buffers()[1], np.int64)[texts.offset : texts.offset + len(texts) + 1]
         text = np.frombuffer(texts.buffers()[2] or b"", np.uint8)
         classes = get_character_classes(self.pattern)
@@ -65,11 +83,42 @@ def get_character_classes(pattern: str) -> Array:
 
 
 def classify_block(pattern: str, block: int) -> None:
-    """Ask the regular expression itself, so that the kernel agrees with it."""
-    code_points = range(block * _BLOCK_SIZE, (block + 1) * _BLOCK_SIZE)
-    characters = [" " if code_point in _SURROGATES else chr(code_point) for code_point in code_points]
-    counts = pc.count_substring_regex(pa.array([2 * character for character in characters]), pattern)
-    get_character_classes(pattern)[code_points.start : code_points.stop] = counts  # 0, 1 or 2 words are its class
+    """Ask DuckDB's regular expression, so that the kernel agrees with it. Arrow has another version of Unicode."""
+    start = block * _BLOCK_SIZE
+    get_character_classes(pattern)[start : start + _BLOCK_SIZE] = _query_classes(pattern, start, start + _BLOCK_SIZE)
+
+
+def _query_classes(pattern: str, start: int, stop: int) -> Array:
+    """A character's class is the number of words in two copies of it."""
+    query = f"SELECT len(regexp_extract_all(repeat({_CHARACTER}, 2), '{pattern}')) FROM range({start}, {stop})"
+    return run_query(query).to_numpy()
+
+
+def _convert_to_lower_case(texts: pa.Array) -> pa.Array:
+    if not pc.string_is_ascii(texts).false_count:
+        return pc.ascii_lower(texts)
+    return run_query("SELECT lower(value) FROM input", value=texts).cast(pa.large_string())
+
+
+@functools.cache
+def _get_case_mapping() -> tuple[str, str]:
+    """Return the characters beyond ASCII that DuckDB's `lower` changes, and what it changes each to."""
+    characters = f"(SELECT {_CHARACTER} AS letter FROM range(128, {_CODE_POINT_COUNT}))"
+    upper_case = run_query(f"FROM {characters} WHERE lower(letter) <> letter")
+    return "".join(upper_case.to_pylist()), "".join(_convert_to_lower_case(upper_case).to_pylist())
+
+
+@functools.cache
+def _spell_out_pattern(pattern: str) -> str:
+    """Return an equivalent regular expression that has only ranges of code points."""
+    classes = _query_classes(pattern, 0, _CODE_POINT_COUNT)
+
+    def format_ranges(character_class: int) -> str:
+        bounds = np.flatnonzero(np.diff(classes == character_class, prepend=False, append=False)).reshape(-1, 2)
+        return "".join(f"{chr(start)}-{chr(stop - 1)}" for start, stop in bounds.tolist())
+
+    letters = f"[{format_ranges(LETTER)}]+"
+    return f"[{format_ranges(UNSPACED)}]|{letters}" if UNSPACED in classes else letters
 
 
 @jit_inline

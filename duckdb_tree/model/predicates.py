@@ -113,8 +113,8 @@ class PredicateFormatter:
         return f"({' OR '.join(disjuncts)})" if len(disjuncts) > 1 else is_null
 
     def _format_value_tests(self, region: Region) -> list[str]:
-        if self._column.type_category is TypeCategory.BOOLEAN and len(region.excluded) == 1:
-            literal = "false" if region.excluded == ("true",) else "true"
+        if self._column.type_category is TypeCategory.BOOLEAN and len(region.included or region.excluded) == 1:
+            literal = "true" if region.included == ("true",) or region.excluded == ("false",) else "false"
             return [format_category_test(self._column, self._expression, [literal], is_negated=False)]
         tests = []
         if region.lower_bound is not None:

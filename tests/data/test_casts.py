@@ -62,5 +62,5 @@ def test_a_timestamp_category_is_not_rounded():
 def test_a_failed_database_is_replaced():
     casts._get_private_connection().close()
     with pytest.raises(duckdb.Error):
-        casts._run_query("SELECT 1")
-    assert casts._run_query("SELECT 1").to_pylist() == [1]
+        casts.run_query("SELECT 1")
+    assert casts.run_query("SELECT 1").to_pylist() == [1]

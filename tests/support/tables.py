@@ -127,3 +127,23 @@ def create_interaction_table(connection, row_count, class_count=3):
             FROM range({row_count}) AS numbers(i)
         )"""
     )
+
+
+def create_raw_table(connection):
+    """Create `t`, with a column for each transform. Rows from `i` = 1,500 have keys that earlier rows lack."""
+    query = r"""
+CREATE OR REPLACE TABLE t AS
+SELECT *, (coalesce(isodow(sold_on) > 5, false)::INT + coalesce(lower(review) LIKE '%été%', false)::INT
+    + coalesce(list_contains(tags, 'it''s'), false)::INT + (hour(timezone('CET', seen_at)) > 12)::INT + (s).a
+    + coalesce(hash(key0) % 2, 0) + hash(shop_id) % 2 + (v[2] > 4)::INT)::DOUBLE AS y
+FROM (SELECT i, i % 2 AS g,
+    if(i % 31 = 0, NULL, DATE '2020-01-01' + (hash(i, 1) % 900)::INT) AS sold_on,
+    to_timestamp(1.6e9 + hash(i, 2) % 9e7::INT) AS seen_at,
+    if(i % 29 = 0, NULL, ['ÉTÉ', 'ΟΔΟΣ', 'Great', '漢字'][1 + (hash(i, 3) % 4)::INT]
+        || ', w' || hash(i, 4) % 40) AS review,
+    [['it''s', NULL], ['a\"', 'b', 'b'], [], NULL, ['IT''S']][1 + (hash(i, 5) % 5)::INT] AS tags,
+    if(i % 37 = 0, NULL, 'k''\"' || hash(i, 6) % (150 + i // 1500 * 20)) AS key0,
+    (hash(i, 7) % (130 + i // 1500 * 20))::INT AS shop_id,
+    {'a': (hash(i, 8) % 2)::INT} AS s, [i % 3, hash(i, 9) % 10]::DOUBLE[2] AS v
+    FROM range(1700) r(i))"""
+    connection.execute(query)

@@ -107,7 +107,7 @@ def _count_elements(
     for batch in _divide_into_batches(texts):
         context.raise_if_cancelled()
         lists = _split_texts(list_column, texts[batch])
-        batch_elements = flatten_lists(lists)[0].unique()
+        batch_elements = flatten_lists(lists)[0].unique().drop_null()
         offsets, indices = encode_lists(lists, Vocabulary(batch_elements))
         counts = np.bincount(indices, row_counts[batch].repeat(np.diff(offsets)), len(batch_elements))
         total_indices = dictionary.encode_array(0, batch_elements).astype(np.int64)

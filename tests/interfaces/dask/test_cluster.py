@@ -6,6 +6,7 @@ import signal
 import socket
 import time
 
+import duckdb
 import pytest
 from distributed import Client, LocalCluster, wait
 
@@ -20,7 +21,7 @@ from duckdb_tree.interfaces.dask.worker_group import WorkerGroup
 from duckdb_tree.learners.lookahead import planner
 from tests.interfaces.flight.clients import wait_until
 from tests.support.sql import fetch_rows
-from tests.support.tables import create_mixed_table
+from tests.support.tables import create_mixed_table, create_raw_table
 
 QUICK_EARLY_STOPPING = {"max_depth": 1, "learning_rate": 1, "early_stopping_rounds": 1}
 
@@ -295,3 +296,19 @@ def test_copies_on_different_workers_are_merged(connection, client, tmp_path, ki
     for name, condition in {"a": "true", "b": "rowid % 4 > 0"}.items():
         connection.execute(f"COPY (FROM mixed WHERE {condition}) TO '{tmp_path}/{name}.parquet'")
     assert_matches_local_training(connection, client, kind, f"{tmp_path}/*.parquet", "y", **options)
+
+
+@pytest.mark.parametrize(("kind", "options"), [("tree", {"max_depth": 5}), ("boosted_trees", {"trees": 4})])
+def test_derived_features_match_local_training(connection, client, tmp_path, kind, options):
+    create_raw_table(connection)
+    for group in (0, 1):
+        connection.execute(f"COPY (SELECT * EXCLUDE (i) FROM t WHERE g = {group}) TO '{tmp_path}/{group}.parquet'")
+    for database in (duckdb, connection):
+        database.execute("SET TimeZone = 'Asia/Tokyo'")
+    try:
+        glob = f"{tmp_path}/*.parquet"
+        assert_matches_local_training(connection, client, kind, glob, "y", derived_features=True, **options)
+    finally:
+        for database in (duckdb, connection):
+            database.execute("RESET TimeZone")
+    assert fetch_rows(connection, "FROM remote WHERE feature LIKE '%Asia/Tokyo%'")
