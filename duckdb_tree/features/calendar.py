@@ -74,7 +74,10 @@ class CalendarParts(Transform):
     @override
     def format_name(self, part: Part) -> str:
         if part == "time_of_day":
-            return f"(hour({self.format_input()}) + minute({self.format_input()}) / 60)"
+            time = self.format_input()
+            if self.inputs[0].sql_type in ("TIMESTAMP_S", "TIMESTAMP_MS"):
+                time += "::TIMESTAMP"  # DuckDB would cast to TIMESTAMP_NS, which has only the years 1678 to 2261
+            return f"(hour({time}) + minute({time}) / 60)"
         return f"{part}({self.format_input()})"
 
     @override

@@ -44,7 +44,9 @@ class ListElements(Transform):
         if self._has_integers:
             return self.format_name(part)
         literal = format_text_literal(str(part))
-        return f"list_contains([encode(e::VARCHAR) FOR e IN {self.format_input()}], encode({literal}))"
+        is_candidate = f"list_contains({self.format_input()}::VARCHAR[], {literal})"  # quick, but under the collation
+        is_exact = f"list_contains([encode(e::VARCHAR) FOR e IN {self.format_input()}], encode({literal}))"
+        return f"(CASE {is_candidate} WHEN true THEN {is_exact} WHEN false THEN false END)"
 
     @override
     def format_postgres(self, part: Part) -> str:

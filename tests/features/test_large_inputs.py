@@ -5,7 +5,7 @@ from tests.support.tables import create_raw_table
 
 
 def test_model_stores_no_rare_or_long_word(connection):
-    connection.execute("""CREATE TABLE t AS SELECT (i < 4 OR i % 3 = 0)::DOUBLE AS y,
+    connection.execute("""CREATE TABLE t AS SELECT (i < 4 OR i % 3 = 0)::DOUBLE * 2.5 AS y,
         CASE WHEN i < 4 THEN 'common zzfour' WHEN i < 14 THEN 'long zz' || repeat('z', 100_000) || ' w' || i
         ELSE 'common w' || i % 3 || ' zzunique' || i END AS note FROM range(600) r(i)""")
     for call in ("train_tree('t', 'y', prune := 'none'", "train_boosted_trees('t', 'y', trees := 5"):

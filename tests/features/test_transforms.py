@@ -27,7 +27,7 @@ def assert_features_match_names(features, source, *parameters):
     table = DATABASE.sql("FROM t").to_arrow_table()
     arrays = FeaturePlan(features).compute_arrays(lambda column: table[column.name].combine_chunks())
     for feature, array in zip(features, arrays, strict=True):
-        expected = DATABASE.sql(f"SELECT try({feature.name}) FROM t").to_arrow_table().column(0)
+        expected = DATABASE.sql(f"SELECT {feature.name} FROM t").to_arrow_table().column(0)
         assert array.to_pylist() == expected.to_pylist(), feature.name
 
 
