@@ -18,6 +18,8 @@ ESTIMATED_SECONDS_BY_SUITE = {
     "groups": 60,
     "evaluation": 110,
     "lookahead": 190,
+    "partial_dependence": 80,
+    "exposure": 20,
     "calls": 70,
     "estimators": 90,
     "startup": 60,

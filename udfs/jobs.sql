@@ -96,7 +96,7 @@ FROM query_table(CASE WHEN __tree_group_name IS NULL THEN '__tree_without_key' E
 -- Runs a job on a model and all columns of a source. The result has a first column group_key if the model has one,
 -- since a cast between structs drops the fields that the target type lacks.
 CREATE OR REPLACE TEMP MACRO __tree_run_evaluation(__tree_function, __tree_model, __tree_rows, __tree_options) AS TABLE
-SELECT __tree_job_id, unnest(cast_to_type(
+SELECT __tree_job_id, __tree_null_row, unnest(cast_to_type(
     struct_pack(group_key := system.main.__tree_fetch_group_key(__tree_job_id, __tree_row_index), __tree_row_index),
     (
         SELECT struct_pack(*COLUMNS('(?i)^(group_key|__tree_row_index)$'))

@@ -68,11 +68,14 @@
 
 
 {# Fails for each feature whose `metric` of tree_detect_drift exceeds `at_most`, on the rows that satisfy `recent`. #}
-{% test tree_drift(model, rows, recent='true', metric='psi', at_most=0.25) %}
+{# `exclude` lists the columns that are expected to drift. #}
+{% test tree_drift(model, rows, recent='true', metric='psi', at_most=0.25, exclude=[]) %}
     with tree_nodes as (select * from {{ model.render() }}),
     recent_rows as (select * from {{ rows }} where {{ recent }})
     select *
-    from tree_detect_drift('tree_nodes', 'recent_rows')
+    from tree_detect_drift('tree_nodes', 'recent_rows', exclude := [
+        {%- for name in exclude %}'{{ dbt.escape_single_quotes(name) }}', {% endfor -%}
+    ])
     where {{ adapter.quote(metric) }} > {{ at_most }}
     {{ 'limit 0' if flags.EMPTY }}
 {% endtest %}

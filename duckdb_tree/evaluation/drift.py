@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from duckdb_tree.data.casts import parse_values
 from duckdb_tree.data.column_binding import ColumnBinding
+from duckdb_tree.data.column_matching import find_column, fold_case
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.data.column_views import Chunk, Field
 from duckdb_tree.data.dictionary import CategoryDictionary, HashTable, read_column
@@ -20,6 +21,8 @@ from duckdb_tree.features.chunks import FeaturePlan
 from duckdb_tree.model.feature_summary import NUMERICAL_BIN_COUNT, SUMMARY_KEY, FeatureSummary, merge_bins
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.model_set import ModelSet
+from duckdb_tree.model.signature import ModelSignature
+from duckdb_tree.options import Options
 from duckdb_tree.runtime.jit import FALSE, Array, jit_inline, jit_kernel, to_int64, to_uint64
 from duckdb_tree.runtime.scratch import ScratchPool
 
@@ -31,9 +34,17 @@ _MISSING_SLOT, _UNSEEN_SLOT, _FIRST_SLOT = range(3)
 
 
 class DriftDetector:
-    def __init__(self, sources: list[Column], columns: list[Column], entries: Any, time_zone: str | None) -> None:
+    def __init__(
+        self, model: ModelSignature, sources: list[Column], columns: list[Column], entries: Any, exclude: Any
+    ) -> None:
         """`columns` are features of `sources`, and `entries` is a value of SUMMARY_KEY that covers them."""
-        self._sources = sources
+        time_zone = model.session_time_zone
+        names = Options.parse_arguments({"exclude": exclude}).exclude
+        excluded_names = set(map(fold_case, names))
+        model_names = set(map(fold_case, model.source_names))
+        self._unverified_names = [name for name in names if fold_case(name) not in model_names]
+        self._sources = [source for source in sources if fold_case(source.name) not in excluded_names]
+        columns = [column for column in columns if fold_case(list_sources(column)[0].name) not in excluded_names]
         self._plan = FeaturePlan(columns, time_zone)
         self._columns = columns
         self._time_zone = time_zone
@@ -43,27 +54,29 @@ class DriftDetector:
         self._lock = threading.Lock()
 
     @classmethod
-    def from_model(cls, model: Model) -> DriftDetector:
+    def from_model(cls, model: Model, exclude: Any = None) -> DriftDetector:
         if SUMMARY_KEY not in model.training_info:
             reason = f"the model's info has no {SUMMARY_KEY}, as in an imported model or one of format version 1"
             raise TreeError(reason, "train it again, or pass a model that was trained on the reference rows")
         entries = model.training_info[SUMMARY_KEY]
-        return cls(model.used_sources, _select_compared_features(model, entries), entries, model.session_time_zone)
+        return cls(model, model.used_sources, _select_compared_features(model, entries), entries, exclude)
 
     @classmethod
-    def from_group_column(cls, model_set: ModelSet) -> DriftDetector:
+    def from_group_column(cls, model_set: ModelSet, exclude: Any = None) -> DriftDetector:
         """The column's categories are the group keys, so a row without a model is unseen or missing."""
         row_counts = (group.training_info.get("rows_used", 0) for group in model_set.models)
         counts = dict(zip(model_set.keys, row_counts, strict=True))
         missing_count = counts.pop(None, 0)
         column = model_set.key_column
         entry = FeatureSummary(list(counts), [*counts.values(), 0], missing_count).format_entry(column)
-        return cls([column], [column], {column.name: entry}, model_set.session_time_zone)
+        return cls(model_set, [column], [column], {column.name: entry}, exclude)
 
     def append_chunk(self, chunk: Chunk) -> None:
         chunk = self._plan.extend_chunk(chunk)
         with self._lock:
             if not self._counter:
+                for name in self._unverified_names:  # a name that is not the source's either is a mistake
+                    find_column(name, chunk.get_fields(), role="in exclude")
                 binding = ColumnBinding(self._columns, chunk.get_fields(), "the source", self._time_zone)
                 self._counter = _RowCounter(self._columns, self._summaries, binding)
             self._row_count += len(chunk)

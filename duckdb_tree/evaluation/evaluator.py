@@ -39,6 +39,10 @@ class Evaluator(ABC):
     @abstractmethod
     def compute_result(self) -> pa.RecordBatch: ...
 
+    def share_predictor(self, owner: Evaluator, chunk: Chunk) -> None:
+        """Use the predictor of another evaluator of the same model and source, which saves compiling the model."""
+        self._predictor = owner._predictor = owner._predictor or Predictor(self._model, chunk.get_fields())
+
     def _prepare_chunk(self, chunk: Chunk) -> tuple[Predictor, Targets, Array | slice]:
         """Return a predictor for the chunk, the targets of the rows that count, and an index that selects them."""
         with self._reader_lock:

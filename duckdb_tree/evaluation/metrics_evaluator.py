@@ -1,5 +1,6 @@
 """The metrics of a model on labeled rows."""
 
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -13,12 +14,20 @@ from duckdb_tree.evaluation.evaluator import (
     parse_threshold,
 )
 from duckdb_tree.evaluation.metrics import ClassificationMetrics, RegressionMetrics, Targets
-from duckdb_tree.evaluation.schemas import METRICS_SCHEMA
+from duckdb_tree.evaluation.schemas import EVALUATION_SCHEMA
+from duckdb_tree.evaluation.segments import SegmentedEvaluator
 from duckdb_tree.model.model import Model
 from duckdb_tree.runtime.jit import Array
 
 
-def create_metrics_evaluator(model: Model, label: str | None, threshold: Any, weight: Any) -> LeafEvaluator:
+def create_metrics_evaluator(
+    model: Model, label: str | None, threshold: Any, weight: Any, segment_by: str | None = None
+) -> LeafEvaluator | SegmentedEvaluator:
+    create_evaluator = partial(_create_evaluator, model, label, threshold, weight)
+    return create_evaluator() if segment_by is None else SegmentedEvaluator(create_evaluator, segment_by)
+
+
+def _create_evaluator(model: Model, label: str | None, threshold: Any, weight: Any) -> LeafEvaluator:
     positive_class = find_positive_class(model, label)
     threshold = parse_threshold(model, positive_class, threshold)
     if model.is_regression:
@@ -40,7 +49,7 @@ class _ClassificationEvaluator(ProbabilityEvaluator):
 
     def _create_result(self) -> pa.RecordBatch:
         metrics = self._metrics.compute_metrics() | {"row_count": self._row_count}
-        return pa.RecordBatch.from_pylist([metrics], METRICS_SCHEMA)
+        return pa.RecordBatch.from_pylist([metrics], EVALUATION_SCHEMA)
 
 
 class _RegressionEvaluator(LeafEvaluator):
@@ -58,7 +67,7 @@ class _RegressionEvaluator(LeafEvaluator):
             self._metrics.add_batch(targets, values[rows], None if exposures is None else exposures[rows])
 
     def compute_result(self) -> pa.RecordBatch:
-        return pa.RecordBatch.from_pylist([self._metrics.compute_metrics()], METRICS_SCHEMA)
+        return pa.RecordBatch.from_pylist([self._metrics.compute_metrics()], EVALUATION_SCHEMA)
 
     def _add_leaves(self, targets: Targets, leaves: Array) -> None:
         self._metrics.add_batch(targets, self._model.nodes.take_outputs(leaves))

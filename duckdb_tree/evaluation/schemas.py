@@ -12,6 +12,7 @@ METRICS_SCHEMA = pa.schema(
     | dict.fromkeys(("brier_score", "calibration_error", "baseline_log_loss", "baseline_rmse"), pa.float64())
     | dict.fromkeys(("loss", "baseline_loss", "bias"), pa.float64())
 )
+EVALUATION_SCHEMA = METRICS_SCHEMA.insert(0, pa.field("segment", pa.string()))
 FOLD_METRICS_SCHEMA = METRICS_SCHEMA.insert(0, pa.field("fold", pa.int32()))
 CONFUSION_SCHEMA = pa.schema(
     {"actual": pa.string(), "predicted": pa.string(), "row_count": pa.int64(), "weight": pa.float64()}

@@ -58,7 +58,7 @@ class TargetReader:
             return Targets(values, weights), rows
         if self._dictionary.category_counts[0] > len(self._class_by_category):
             new_categories = self._dictionary.get_categories(0, field)[len(self._class_by_category) :]
-            texts = format_values(new_categories, _choose_format_column(field))
+            texts = format_values(new_categories, choose_format_column(field))
             new_classes = [self._resolve_class(text, field) for text in texts]
             self._class_by_category = np.append(self._class_by_category, new_classes)
         return Targets(self._class_by_category.take(values.astype(np.intp)), weights), rows
@@ -152,7 +152,7 @@ class TargetReader:
         return TreeError(reason, f"convert it to {expected}")
 
 
-def _choose_format_column(field: Field) -> Column:
+def choose_format_column(field: Field) -> Column:
     """With VARCHAR, `format_values` has Arrow format the values. With DOUBLE it runs a query, which takes any type."""
     if field.storage == UHUGEINT:
         return Column(field.name, "UHUGEINT")

@@ -11,3 +11,4 @@ EXPLANATION_TYPE = pa.struct(
     {"node_id": pa.int32(), "rule": pa.string(), "label": pa.string()}
     | {"baseline": pa.float64(), "contributions": pa.map_(pa.string(), pa.float64()), "scale": pa.string()}
 )
+PARTIAL_DEPENDENCE_SCHEMA = pa.schema({"value": pa.string(), "mean_prediction": pa.float64()})

@@ -57,7 +57,7 @@ def test_invalid_arguments_are_rejected(connection):
     train_on_values(connection, "(1, 'a'), (2, 'b'), (3, 'c')")
     assert_query_error(connection, query.format("NULL"), "tree_sweep_thresholds: ", "select it with label")
     assert_query_error(connection, query.format("'a', -1"), "false_positive_cost cannot be -1")
-    assert_query_error(connection, query.format("'a', 1, 'high'"), "false_negative_cost cannot be high")
+    assert_query_error(connection, query.format("'a', 1, 'high'"), "no column 'high' (false_negative_cost)")
     assert_query_error(connection, query.format("'a', 'nan'::DOUBLE"), "pass a number from 0")
     train_on_values(connection, "(1, 0.5), (2, 1.5)")
     assert_query_error(connection, query.format("NULL"), "a regression model")

@@ -60,6 +60,9 @@ models:
       - duckdb_tree.tree_drift:
           name: boosted_drift
           arguments: {rows: "source('files', 'by_call')", at_most: 0}
+      - duckdb_tree.tree_drift:
+          name: boosted_drift_without_features
+          arguments: {rows: "source('files', 'by_call')", at_most: -1, exclude: [amount, small, flag, city, joined]}
 """,
     "absent.sql": "from train_tree({{ duckdb_tree.tree_table(source('files', 'absent')) }}, 'y')",
     "boosted.sql": """
@@ -211,6 +214,7 @@ def test_git_package_gates_models_and_reads_external_sources(project, connection
     names = "churn_candidate_min_auc", "churn_model", "churn_model_max_drift", "churn_scores"
     assert [drifted_build[name] for name in names] == ["pass", "success", "fail", "skipped"]
     assert [failed_build[name] for name in names] == ["fail", "skipped", "skipped", "skipped"]
+    assert drifted_build["boosted_drift_without_features"] == "pass"
     assert [drifted_build["boosted_accuracy"], drifted_build["boosted_drift"]] == ["pass", "pass"]
     assert compiled == {"absent": "success"}
 

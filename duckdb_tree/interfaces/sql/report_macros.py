@@ -22,16 +22,16 @@ def _format_signature(spec: ReportSpec) -> str:
 
 def _format_query(spec: ReportSpec) -> str:
     """The job's rows have a column `group_key` if the model has one, which the EXCLUDE clauses keep."""
-    query = f"""SELECT * EXCLUDE (__tree_result), __tree_result.* {_format_prediction_casts(spec)}
+    query = f"""SELECT * EXCLUDE (__tree_result, __tree_null_row), __tree_result.* {_format_casts(spec)}
         FROM (
             SELECT * EXCLUDE (__tree_job_id, __tree_row_index),
                 system.main.{spec.fetch_udf_name}(__tree_job_id, __tree_row_index) AS __tree_result
             FROM {_format_job(spec)}
         )"""
-    if spec.optional_column is None:
+    if (column := spec.optional_column) is None:
         return query
-    other_names = [name for name in ("group_key", *spec.schema.names) if name != spec.optional_column]
-    pattern = f"CASE WHEN {spec.optional_column} IS NULL THEN '(?i)^({'|'.join(other_names)})$' ELSE '.' END"
+    other_names = [name for name in ("group_key", *spec.schema.names) if name != column.name]
+    pattern = f"CASE WHEN {column.parameter_name} IS NULL THEN '(?i)^({'|'.join(other_names)})$' ELSE '.' END"
     return f"SELECT COLUMNS({pattern}) FROM ({query})"
 
 
@@ -47,9 +47,12 @@ def _format_argument(parameter: Parameter) -> str:
     return f"'{parameter.name}': {value}"
 
 
-def _format_prediction_casts(spec: ReportSpec) -> str:
+def _format_casts(spec: ReportSpec) -> str:
     casts = [
         f"cast_to_type(__tree_result.{name}, __tree_type_of(model, 'prediction')) AS {name}"
         for name in spec.prediction_columns
     ]
+    if column := spec.source_column:
+        source_type = f"__tree_label_type(__tree_null_row, {column.parameter_name})"
+        casts.append(f"cast_to_type(__tree_result.{column.name}, {source_type}) AS {column.name}")
     return f"REPLACE ({', '.join(casts)})" if casts else ""

@@ -47,17 +47,18 @@ def _create_grouped_task(
     def create_task(group: int) -> Task:
         return _create_task(model_set.get_group(group), spec, arguments_by_group[group], context)
 
-    if _can_share_traversal(model_set, spec):
+    if _can_share_traversal(model_set, spec, arguments):
         return GroupedLeafTask(model_set, arguments_by_group, create_task, context, arguments["weight"])
     task = GroupedRowTask(model_set, arguments_by_group, create_task, context, needs_rows=spec.takes_source)
     if spec.key_factory_path and len(model_set.keys) > 1:  # a single group needs no group column
-        task.ungrouped_task = load_factory(spec.key_factory_path)(model_set)
+        task.ungrouped_task = load_factory(spec.key_factory_path)(model_set, **arguments)
     return task
 
 
-def _can_share_traversal(model_set: ModelSet, spec: ReportSpec) -> bool:
+def _can_share_traversal(model_set: ModelSet, spec: ReportSpec, arguments: Arguments) -> bool:
     is_ensemble = bool(model_set.kind_spec.tree_count_path)
-    return spec.takes_leaves and not is_ensemble
+    needs_rows = any(item.needs_rows and isinstance(arguments[item.name], str) for item in spec.parameters)
+    return spec.takes_leaves and not needs_rows and not is_ensemble
 
 
 def _assign_group_arguments(model_set: ModelSet, spec: ReportSpec, arguments: Arguments) -> dict[int, Arguments]:

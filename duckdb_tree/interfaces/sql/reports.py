@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from duckdb_tree.errors import InternalFunctionError
-from duckdb_tree.evaluation.schemas import CONFUSION_SCHEMA, DRIFT_SCHEMA, METRICS_SCHEMA, THRESHOLD_SCHEMA
-from duckdb_tree.inspection.schemas import IMPORTANCE_SCHEMA, RULES_SCHEMA
+from duckdb_tree.evaluation.schemas import CONFUSION_SCHEMA, DRIFT_SCHEMA, EVALUATION_SCHEMA, THRESHOLD_SCHEMA
+from duckdb_tree.inspection.schemas import IMPORTANCE_SCHEMA, PARTIAL_DEPENDENCE_SCHEMA, RULES_SCHEMA
 from duckdb_tree.model.node_table.schema import NODE_SCHEMA
 
 
@@ -22,6 +22,14 @@ class Parameter(NamedTuple):
     name: str
     default: str = "NULL"  # as SQL
     sql_type: str | None = None  # to which the macro casts the argument
+    needs_rows: bool = False  # if the argument is a column's name, the Task needs whole rows instead of their leaves
+
+
+class ParameterColumn(NamedTuple):
+    """A column of the result that depends on an argument."""
+
+    name: str
+    parameter_name: str
 
 
 class GroupLabel(enum.Enum):
@@ -44,10 +52,11 @@ class ReportSpec(NamedTuple):
     takes_source: bool = True
     takes_context: bool = False  # the factory also takes `context`, an ExecutionContext
     prediction_columns: tuple[str, ...] = ()  # text that the macro casts to the type of the model's predictions
-    optional_column: str | None = None  # it is omitted if the argument of the same name is NULL
+    optional_column: ParameterColumn | None = None  # it is omitted if the argument is NULL
+    source_column: ParameterColumn | None = None  # text that the macro casts to the type of the argument's column
     group_label: GroupLabel = GroupLabel.SELECTS_GROUPS
     takes_leaves: bool = False  # its Task is a LeafEvaluator, so one traversal can serve all groups
-    # A factory that takes the ModelSet. Its Task gets all rows, and its result comes first, under the key NULL.
+    # A factory that takes the ModelSet instead. Its Task gets all rows, and its result comes first, under the key NULL.
     key_factory_path: str | None = None
 
     @property
@@ -58,13 +67,16 @@ class ReportSpec(NamedTuple):
 _LABEL = Parameter("label", sql_type="VARCHAR")
 _THRESHOLD = Parameter("threshold")
 _WEIGHT = Parameter("weight")
+_COSTS = [Parameter(name, "1", needs_rows=True) for name in ("false_positive_cost", "false_negative_cost")]
 
 REPORTS = (
     ReportSpec(
         "tree_evaluate",
         "evaluation.metrics_evaluator:create_metrics_evaluator",
-        METRICS_SCHEMA,
-        (_LABEL, _THRESHOLD, _WEIGHT),
+        EVALUATION_SCHEMA,
+        (_LABEL, _THRESHOLD, _WEIGHT, Parameter("segment_by", sql_type="VARCHAR", needs_rows=True)),
+        optional_column=ParameterColumn("segment", "segment_by"),
+        source_column=ParameterColumn("segment", "segment_by"),
         group_label=GroupLabel.OPTIONAL,
         takes_leaves=True,
     ),
@@ -74,7 +86,7 @@ REPORTS = (
         CONFUSION_SCHEMA,
         (_WEIGHT, _LABEL, _THRESHOLD),
         prediction_columns=("actual", "predicted"),
-        optional_column="weight",  # a PIVOT would group by it
+        optional_column=ParameterColumn("weight", "weight"),  # a PIVOT would group by it
         group_label=GroupLabel.OPTIONAL,
         takes_leaves=True,
     ),
@@ -82,7 +94,7 @@ REPORTS = (
         "tree_sweep_thresholds",
         "evaluation.threshold_sweep:ThresholdSweep",
         THRESHOLD_SCHEMA,
-        (_LABEL, Parameter("false_positive_cost", "1"), Parameter("false_negative_cost", "1"), _WEIGHT),
+        (_LABEL, *_COSTS, _WEIGHT),
         group_label=GroupLabel.REQUIRED,
         takes_leaves=True,
     ),
@@ -90,6 +102,7 @@ REPORTS = (
         "tree_detect_drift",
         "evaluation.drift:DriftDetector.from_model",
         DRIFT_SCHEMA,
+        (Parameter("exclude"),),
         key_factory_path="evaluation.drift:DriftDetector.from_group_column",
     ),
     ReportSpec(
@@ -109,6 +122,15 @@ REPORTS = (
         IMPORTANCE_SCHEMA,
         (_WEIGHT, Parameter("seed")),
         takes_context=True,
+    ),
+    ReportSpec(
+        "tree_partial_dependence",
+        "inspection.partial_dependence:PartialDependence",
+        PARTIAL_DEPENDENCE_SCHEMA,
+        (Parameter("feature", sql_type="VARCHAR"), _LABEL),
+        takes_context=True,
+        source_column=ParameterColumn("value", "feature"),
+        group_label=GroupLabel.REQUIRED,
     ),
     ReportSpec(
         "tree_prune",

@@ -95,6 +95,12 @@ def test_exposure_is_read_in_training_prediction_and_evaluation(run_command):
     assert json.loads(run_command("evaluate", "model.parquet", "claims.csv"))["mae"] == pytest.approx(1)
 
 
+def test_evaluate_prints_a_line_for_each_segment(run_command):
+    run_command(*TRAIN, "--features", "spend", "-o", "model.parquet")
+    lines = run_command("evaluate", "model.parquet", "data.csv", "--segment-by", "plan").splitlines()
+    assert [(row["segment"], row["row_count"]) for row in map(json.loads, lines)] == [("a", 30), ("b", 30)]
+
+
 def test_train_then_predict(run_command):
     assert run_command(*TRAIN, "-o", "model.parquet").startswith("Tree for status: ")
     output_lines = run_command(*PREDICT, "--probability", "left").splitlines()
