@@ -23,6 +23,7 @@ from duckdb_tree.training.objective.target import Target
 from duckdb_tree.training.splitting.monotone import resolve_monotone
 
 _SUM_BITS = 60
+_MAX_SMALL_KEY_CATEGORIES = 250
 _ABSENT_CLASS_ROWS = 0.5  # what a class counts as in a fold without it
 _TYPICAL_ROUND_COUNT = 1000  # of all runs together, for the progress
 
@@ -72,6 +73,16 @@ class Problem:
     @functools.cached_property
     def learned_features(self) -> LearnedFeatures:
         return LearnedFeatures(self.shards, self.metadata, self.context)
+
+    @functools.cached_property
+    def large_keys(self) -> list[int]:
+        """The indices of the features with learned scores and so many categories that their subsets overfit."""
+        scored_columns = {coded.column for coded in self.metadata.coded_columns}
+        return [
+            index
+            for index, binning in enumerate(self.metadata.binnings)
+            if binning.column in scored_columns and len(binning.categories or ()) > _MAX_SMALL_KEY_CATEGORIES
+        ]
 
     @functools.cached_property
     def directions(self) -> Array:

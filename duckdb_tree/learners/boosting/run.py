@@ -30,6 +30,7 @@ _RANDOM_THRESHOLD_COUNT = 2
 class Candidate(NamedTuple):
     parameters: Hyperparameters
     time_use: TimeUse = TimeUse.FULL
+    splits_large_keys: bool = True  # by subsets of their categories, as well as by their learned scores
     seed_offset: int = 0  # so that the members of an average sample different rows
 
 
@@ -57,7 +58,7 @@ class Run:
         self.validation_weight = sums[1, -1].item() / target.max_weight
 
         row_count = self._training_sums.item(target.row_count_index)
-        features = self._select_features(candidate.time_use, validation)
+        features = self._select_features(candidate, validation)
         self.binnings = features.list_binnings(problem.metadata.binnings)
         max_leaves = max(min(parameters.max_leaves, row_count // parameters.min_leaf_rows), 1) if self.binnings else 1
         settings = TreeSettings(
@@ -98,13 +99,15 @@ class Run:
         """Keep the raw scores of all rows on the shards, under `scores_id`."""
         self._problem.shards.update_shards(BoostingShard.save_scores, self._spec.slot, self.scores_id)
 
-    def _select_features(self, time_use: TimeUse, validation: Validation) -> RunFeatures:
+    def _select_features(self, candidate: Candidate, validation: Validation) -> RunFeatures:
         problem = self._problem
         binnings = problem.metadata.binnings
         times = problem.time_axis.features if problem.time_axis else ()
-        omitted = set(times) if time_use == TimeUse.NONE else set()
+        omitted = set(times) if candidate.time_use == TimeUse.NONE else set()
+        if not candidate.splits_large_keys:
+            omitted.update(problem.large_keys)
         max_bins = {}
-        if time_use == TimeUse.LAST_PERIOD:
+        if candidate.time_use == TimeUse.LAST_PERIOD:
             row_count = self._training_sums.item(problem.target.row_count_index)
             fraction = row_count / problem.metadata.row_count if validation.is_by_time else 1.0
             max_bins = {index: find_last_period(binnings[index], fraction) for index in times}

@@ -10,7 +10,7 @@ from duckdb_tree.learners.boosting.blending import weigh_trials
 from duckdb_tree.learners.boosting.early_stopping import Fold, Trial, grow_runs, run_trial, run_trials, start_runs
 from duckdb_tree.learners.boosting.hyperparameters import Hyperparameters, apply_options, create_base_parameters
 from duckdb_tree.learners.boosting.learning_rate import choose_learning_rate
-from duckdb_tree.learners.boosting.portfolio import Portfolio, choose_portfolio
+from duckdb_tree.learners.boosting.portfolio import Portfolio, choose_portfolio, create_fast_candidate
 from duckdb_tree.learners.boosting.problem import Problem
 from duckdb_tree.learners.boosting.run import Candidate, Run
 from duckdb_tree.learners.boosting.run_setup import Validation
@@ -25,7 +25,6 @@ _MIN_ROWS_TO_SPLIT_INTO_FOLDS = 10
 _MIN_VALIDATED_ROWS = 40  # on fewer rows, validation is noisier than a fixed small model
 _VALIDATION_OPTIONS = frozenset({"early_stopping_rounds", "fold_by", "order_by", "learning_rate"})
 _TINY_ROUND_COUNT = 10
-_FAST_RATE_FACTOR = 2.5
 _BLENDED_LOSS_FACTOR = 1.03  # a trial that is worse than the best by more than this adds little to an average
 _MIN_REFINEMENT_GAIN = 0.002  # of the validation loss
 _MAX_REFINEMENT_ROUNDS = 300
@@ -88,7 +87,7 @@ def _train_with_validation(problem: Problem) -> Ensemble:
     time_folds = _choose_folds(problem, portfolio, is_by_time=True) if problem.time_axis else []
     folds = time_folds or _choose_folds(problem, portfolio, is_by_time=False)
     time_use = _select_time_use(problem, folds)
-    candidates = [Candidate(setting, time_use, index) for index, setting in enumerate(portfolio.settings)]
+    candidates = [candidate._replace(time_use=time_use) for candidate in portfolio.candidates]
     trials = run_trials(problem, candidates, folds, _BLENDED_LOSS_FACTOR if portfolio.share_count > 1 else 1.0)
     weighted_trials = weigh_trials(problem, trials, portfolio.share_count)
     held_out = [scores for trial, weight in weighted_trials for scores in _list_held_out(trial, folds, weight)]
@@ -120,16 +119,9 @@ def _choose_folds(problem: Problem, portfolio: Portfolio, is_by_time: bool) -> l
 def _select_time_use(problem: Problem, folds: Sequence[Fold]) -> TimeUse:
     if not problem.time_axis or not problem.time_axis.features:
         return TimeUse.FULL
-    parameters = _create_fast_parameters(problem)
-    candidates = [Candidate(parameters, time_use) for time_use in (TimeUse.LAST_PERIOD, TimeUse.FULL, TimeUse.NONE)]
+    fast = create_fast_candidate(problem.options, problem.metadata.row_count)
+    candidates = [fast._replace(time_use=time_use) for time_use in (TimeUse.LAST_PERIOD, TimeUse.FULL, TimeUse.NONE)]
     return min(run_trials(problem, candidates, folds), key=lambda trial: trial.loss).candidate.time_use
-
-
-def _create_fast_parameters(problem: Problem) -> Hyperparameters:
-    row_count = problem.metadata.row_count
-    base = create_base_parameters(row_count)
-    fast = replace(base, learning_rate=_FAST_RATE_FACTOR * base.learning_rate, l2_regularization=3.0)
-    return apply_options(fast, problem.options, row_count)
 
 
 def _train_member(
@@ -167,7 +159,7 @@ def _refine_for_past_rows(problem: Problem, ensemble: Ensemble, first_trial: Tri
     folds = [Fold(run.validation, [(run.scores_id, 1.0)]) for run in runs]
     ensemble.held_out = [HeldOutScores(run.validation, run.scores_id, 1.0) for run in runs]
 
-    candidate = Candidate(_create_fast_parameters(problem), TimeUse.FULL, seed_offset=-1)
+    candidate = create_fast_candidate(problem.options, problem.metadata.row_count)._replace(seed_offset=-1)
     trial = run_trial(problem, candidate, folds, max_round_count=_MAX_REFINEMENT_ROUNDS)
     if trial.loss > (1 - _MIN_REFINEMENT_GAIN) * trial.losses[0]:
         return

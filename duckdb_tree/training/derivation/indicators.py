@@ -12,7 +12,7 @@ import pyarrow as pa
 from duckdb_tree.data.column_store import ColumnStore
 from duckdb_tree.features.lists import ListElements, encode_lists
 from duckdb_tree.features.vocabulary import Vocabulary
-from duckdb_tree.limits import MAX_INDICATORS, MIN_ELEMENT_ROWS
+from duckdb_tree.limits import MIN_ELEMENT_ROWS
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.jit import Array, jit_kernel
 from duckdb_tree.training.binning.feature_binning import FeatureBinning
@@ -48,9 +48,9 @@ class Indicators:
 
 
 def select_indicators(
-    documents_by_index: Mapping[int, DocumentColumn], missing_counts: Array, row_count: int
+    documents_by_index: Mapping[int, DocumentColumn], missing_counts: Array, row_count: int, max_count: int
 ) -> dict[int, Indicators]:
-    """Divide the budget of indicators among the columns. `missing_counts` has an entry for each index.
+    """Divide `max_count` indicators among the columns. `missing_counts` has an entry for each index.
 
     An element ranks by the rows on its rarer side. That is discounted by its rank in its column, or the common words of
     one long text would take the whole budget.
@@ -58,12 +58,12 @@ def select_indicators(
     candidates = []
     for index, documents in documents_by_index.items():
         minority_counts = np.minimum(documents.row_counts, row_count - missing_counts[index] - documents.row_counts)
-        ranked = np.argsort(-minority_counts, kind="stable")[:MAX_INDICATORS].tolist()
+        ranked = np.argsort(-minority_counts, kind="stable")[:max_count].tolist()
         for rank, element in enumerate(ranked):
             if minority_counts[element] >= MIN_ELEMENT_ROWS:
                 candidates.append((-(minority_counts[element] ** 0.5) / (rank + 1), index, element))
     elements_by_index: dict[int, list[int]] = {}
-    for _, index, element in sorted(candidates)[:MAX_INDICATORS]:
+    for _, index, element in sorted(candidates)[:max_count]:
         elements_by_index.setdefault(index, []).append(element)
     return {
         index: _create_indicators(documents_by_index[index], elements, missing_counts.item(index), row_count)
