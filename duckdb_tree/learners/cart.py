@@ -27,11 +27,12 @@ from duckdb_tree.training.growth.sampling import RowSample, assign_folds, find_s
 from duckdb_tree.training.growth.sliq import SliqSplitter, get_class_list_bytes
 from duckdb_tree.training.growth.small_table import grow_small_tree, is_small_table
 from duckdb_tree.training.growth.sprint import SprintSplitter
+from duckdb_tree.training.isotonic import constrain_model, name_directions
 from duckdb_tree.training.model_builder import build_model
 from duckdb_tree.training.observations.recount import count_source_rows, replace_row_counts
 from duckdb_tree.training.pruning.cost_complexity import normalize_impurity
 from duckdb_tree.training.pruning.pruner import prune_tree, select_complexity
-from duckdb_tree.training.splitting.monotone import compute_margin, resolve_monotone
+from duckdb_tree.training.splitting.monotone import resolve_monotone
 from duckdb_tree.training.splitting.types import SplitParameters
 
 RECORDED_OPTIONS = (
@@ -80,7 +81,8 @@ class CartLearner(DistributedLearner[CartSampler]):
             tree = replace_row_counts(tree, sampler.query_shards(CartTrainer.count_source_rows, tree))
         tree = smooth_tree(tree, options, metadata.rows_per_observation)
         is_exact = all(binning.is_presorted or not binning.has_merged_values for binning in metadata.binnings)
-        return build_cart_model(tree, metadata, options, is_exact=is_exact)
+        model = build_cart_model(tree, metadata, options, is_exact=is_exact)
+        return constrain_model(model, name_directions(options, metadata))
 
 
 def _grow_tree(
@@ -129,7 +131,6 @@ def reject_local_tree_options(options: Options, subject: str) -> None:
 def create_grower(metadata: DatasetMetadata, options: Options, context: ExecutionContext) -> TreeGrower:
     assert metadata.target
     parameters = SplitParameters.from_options(metadata.target, options.criterion, options.min_leaf_rows or 1)
-    parameters = parameters._replace(margin=compute_margin(metadata.target))
     directions = resolve_monotone(options, metadata)
     return TreeGrower(metadata, parameters, directions, options.max_depth, options.seed, context)
 

@@ -20,9 +20,11 @@ from duckdb_tree.runtime.jit import Array
 from duckdb_tree.training.dataset import BinnedDataset, DatasetMetadata
 from duckdb_tree.training.growth.histogram_splitter import HistogramSplitter
 from duckdb_tree.training.growth.sampling import RowSample, compute_row_seeds, draw_bootstrap_counts
+from duckdb_tree.training.isotonic import constrain_model, name_directions
 from duckdb_tree.training.model_builder import build_model
 from duckdb_tree.training.objective.influence import InfluenceLimits
 from duckdb_tree.training.pruning.pruner import prune_tree
+from duckdb_tree.training.splitting.monotone import resolve_monotone
 
 _ROWS_PER_BATCH = 1 << 20  # small trees grow in batches, which share the Python overhead of each level
 
@@ -84,7 +86,8 @@ class ForestLearner(DistributedLearner[BootstrapSampler]):
         nodes = concatenate_trees([batches.pop(0).apply_smoothing(smoothing) for _ in range(len(batches))])
         recorded = options.select_values((*RECORDED_OPTIONS, "trees", "features_per_split"))
         extra_info = {"out_of_bag": score}
-        return build_model(kind="forest", metadata=metadata, nodes=nodes, options=recorded, extra_info=extra_info)
+        model = build_model(kind="forest", metadata=metadata, nodes=nodes, options=recorded, extra_info=extra_info)
+        return constrain_model(model, name_directions(options, metadata))
 
 
 class _ForestTrainer:
@@ -169,7 +172,7 @@ class LocalBootstrapSampler:
             dataset, context, features_per_split=options.features_per_split, has_repeated_rows=True
         )
         self._row_seeds = compute_row_seeds(dataset, options.seed, context)
-        self._oob_evaluator = OutOfBagEvaluator(dataset, self._row_seeds, context)
+        self._oob_evaluator = OutOfBagEvaluator(dataset, self._row_seeds, resolve_monotone(options, dataset), context)
         self._cost_per_tree = 5 * dataset.row_count
 
     def draw_samples(self, sample_ids: Sequence[int]) -> Array:

@@ -22,6 +22,7 @@ from duckdb_tree.runtime.jit import Array, jit_inline, jit_kernel, to_int64
 from duckdb_tree.training.dataset import BinnedDataset, DatasetMetadata
 from duckdb_tree.training.growth.routing import RowRouter
 from duckdb_tree.training.growth.sampling import draw_bootstrap_counts, find_selected_rows
+from duckdb_tree.training.isotonic import enforce_monotone
 from duckdb_tree.training.objective.influence import Extremes, InfluenceLimits
 from duckdb_tree.training.objective.target import RowStatistics, get_row_weight
 
@@ -50,11 +51,12 @@ class OutOfBagSums:
 
 
 class OutOfBagEvaluator:
-    def __init__(self, dataset: BinnedDataset, row_seeds: Array, context: ExecutionContext) -> None:
+    def __init__(self, dataset: BinnedDataset, row_seeds: Array, directions: Array, context: ExecutionContext) -> None:
         assert dataset.target
         self._dataset = dataset
         self._target = dataset.target
         self._row_seeds = row_seeds
+        self._directions = directions  # from `resolve_monotone`
         self._context = context
         self._router = RowRouter(dataset, context)
         self._trees: list[tuple[int, Tree]] = []
@@ -104,7 +106,7 @@ class OutOfBagEvaluator:
         def route_oob_rows(sample_id: int, tree: Tree) -> tuple[Tree, Array, Array]:
             rows = self._find_oob_indices(self._row_seeds, sample_id)
             leaves = self._router.find_leaves(tree, rows)
-            tree = tree.apply_smoothing(smoothing, update_classes=False)
+            tree = enforce_monotone(tree.apply_smoothing(smoothing, update_classes=False), self._directions)
             tree.take_outputs(leaves[:0])  # fills the tree's caches on this thread
             return tree, rows, leaves
 

@@ -25,6 +25,7 @@ from duckdb_tree.runtime.jit import Array
 # non-missing value. CATEGORICAL sends each category to the child that lists it, and any other to the last child.
 LEAF, THRESHOLD, CATEGORICAL, IS_MISSING = range(4)
 _MAX_DENSE_CELLS = 1 << 24
+_SCALAR_FIELDS = ("smoothing", "has_stored_probabilities")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,9 +55,11 @@ class Tree:
     weight: Array  # float64
     impurity: Array  # float64: Gini impurity, entropy in bits, or variance
     class_statistics: ClassStatistics
-    value: Array  # float64: the prediction of a regression tree; not read for a classifier
+    value: Array  # float64: the prediction of a regression tree; see also `has_stored_probabilities`
     predicted_class: Array  # uint16: the most probable class; not read for regression
     smoothing: float = 0.0  # see smoothing.py; `value` and `predicted_class` already reflect it
+    # Whether `value` is the probability of the second of two classes, which monotone constraints have adjusted.
+    has_stored_probabilities: bool = False
 
     @property
     def node_count(self) -> int:
@@ -116,6 +119,8 @@ class Tree:
         """float64 (node_count, max(class_count, 1)), C-contiguous: the smoothed probabilities, or `value`."""
         if not self.class_count:
             return self.value[:, None].copy()
+        if self.has_stored_probabilities:
+            return np.column_stack([1 - self.value, self.value])
         probabilities = np.empty((self.node_count, self.class_count))
         fill_all_probabilities(self.compute_class_frequencies(), probabilities)
         return probabilities
@@ -202,7 +207,7 @@ class Tree:
         return [self.slice_nodes(*bounds) for bounds in pairwise([*self.roots.tolist(), self.node_count])]
 
     def _get_arrays(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "smoothing"}
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _SCALAR_FIELDS}
 
 
 def concatenate_trees(trees: Sequence[Tree]) -> Tree:

@@ -79,8 +79,8 @@ def _clip_to_monotone(solver: LeafSolver, tree: TreeState, values: Array) -> Non
     for split_index in range(split_count):
         left_index = get_left_child(split_index)
         parent = nodes[nodes[left_index].parent]
-        parent.left_value = min(max(nodes[left_index].value, parent.lower), parent.upper)
-        parent.right_value = min(max(nodes[left_index + 1].value, parent.lower), parent.upper)
+        parent.left_value = nodes[left_index].value
+        parent.right_value = nodes[left_index + 1].value
         for side in range(2):
             child = nodes[left_index + side]
             child.lower, child.upper = get_child_bounds(solver.directions, tree, child.parent, side)

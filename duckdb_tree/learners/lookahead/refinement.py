@@ -19,8 +19,8 @@ from duckdb_tree.training.growth.grower import TreeGrower
 from duckdb_tree.training.objective.target import Target
 from duckdb_tree.training.splitting.categorical import MAX_EXHAUSTIVE_CATEGORIES
 from duckdb_tree.training.splitting.gain import compute_impurities
-from duckdb_tree.training.splitting.monotone import is_split_allowed, split_bounds
-from duckdb_tree.training.splitting.types import Constraint, count_value_bins
+from duckdb_tree.training.splitting.monotone import is_split_allowed
+from duckdb_tree.training.splitting.types import count_value_bins
 
 # Limits on trying moves. There is at least one pass.
 _MAX_PASSES = 4
@@ -147,20 +147,19 @@ class PlanRefiner:
         means = (sums[:, target.target_count - 1] / np.maximum(sums[:, target.weight_index], 1)).tolist()
         splits = []
         leaves = []
-        pending = [(0, -np.inf, np.inf)]
+        pending = [0]
         while pending:
-            node, lower, upper = pending.pop()
+            node = pending.pop()
             node = skip_empty_splits(node, second_children, sums)
             condition = plan[node]
             children = node + 1, second_children[node]
             if condition and min(sums[children, -1]) >= parameters.min_leaf_rows:
                 has_rows = buckets[node].row_counts[:-1] > 0
                 is_threshold = len(directions) and len(np.unique(buckets[node].goes_left[:-1][has_rows])) > 1
-                constraint = Constraint(int(directions[condition.feature]) if is_threshold else 0, lower, upper)
-                arguments = constraint, means[children[0]], means[children[1]]
-                if is_split_allowed(*arguments, parameters.margin):
+                direction = int(directions[condition.feature]) if is_threshold else 0
+                if is_split_allowed(direction, means[children[0]], means[children[1]]):
                     splits.append(node)
-                    pending += [(child, *split_bounds(*arguments, side)) for side, child in enumerate(children)]
+                    pending += children
                     continue
             leaves.append(node)
         return splits, leaves

@@ -13,7 +13,6 @@ from duckdb_tree.learners.lookahead.working_tree import (
     CONDITION_DTYPE,
     LEAF_NODE,
     NO_NODE,
-    SCORES,
     WORKING_TREE,
     Search,
     SearchSettings,
@@ -134,7 +133,7 @@ def _split_by_lookahead(search: Search, node: int, is_exhaustive: bool) -> None:
     candidate_count = len(conditions) if is_exhaustive else 1 << _draw_integer(search, _CANDIDATE_BITS)
     for candidate in range(candidate_count):
         condition = candidate if is_exhaustive else _draw_condition(search, node)
-        gain = compute_gain(search.cached[find_entry(search, node, NO_NODE), SCORES], conditions, condition)
+        gain = compute_gain(search.cached[find_entry(search, node, NO_NODE)], conditions, condition)
         if gain == -np.inf or search.state[0].work >= settings.max_work:
             continue
         insert_split(search, node, condition)
@@ -154,7 +153,7 @@ def _split_by_lookahead(search: Search, node: int, is_exhaustive: bool) -> None:
 @jit_internal
 def _draw_condition(search: Search, node: int) -> int:
     """Return the best of a random number of random conditions, so that both strong and weak splits are tried."""
-    scores = search.cached[find_entry(search, node, NO_NODE), SCORES]
+    scores = search.cached[find_entry(search, node, NO_NODE)]
     best_condition = to_int64(0)
     best_gain = -np.inf
     for _ in range(1 << _draw_integer(search, _DRAW_BITS)):
@@ -176,7 +175,7 @@ def _remove_empty_leaves(search: Search) -> bool:
         branch = search.nodes[node].branch
         if (
             search.trees[WORKING_TREE, node] == LEAF_NODE
-            and search.cached[find_entry(search, parent, NO_NODE), SCORES, branch] == EMPTY_SCORE
+            and search.cached[find_entry(search, parent, NO_NODE), branch] == EMPTY_SCORE
         ):
             remove_split(search, node)
             node = max(parent - 1, 0)
@@ -227,7 +226,7 @@ def _optimize_splits(search: Search) -> None:
         for leaf in range(node + 1, stop):
             if tree[leaf] == LEAF_NODE:
                 # Without the split, the leaf would have these rows. The second child takes the opposite branch.
-                scores = search.cached[find_entry(search, leaf, node), SCORES]
+                scores = search.cached[find_entry(search, leaf, node)]
                 is_second = leaf >= second_child
                 for side in range(2):
                     leaf_side = 1 - side if is_second else side

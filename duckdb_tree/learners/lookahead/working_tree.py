@@ -8,24 +8,19 @@ from typing import NamedTuple
 import numpy as np
 
 from duckdb_tree.learners.lookahead.bitmaps import MEAN, SUM_COUNT, WEIGHT, SampleBitmaps, score_branches
-from duckdb_tree.runtime.hashing import combine_hash, combine_hash_float, reduce_to_range
+from duckdb_tree.runtime.hashing import combine_hash, reduce_to_range
 from duckdb_tree.runtime.jit import Array, jit_inline, jit_internal, to_int64
-from duckdb_tree.training.splitting.monotone import is_split_allowed, split_bounds
-from duckdb_tree.training.splitting.types import Constraint
+from duckdb_tree.training.splitting.monotone import is_split_allowed
 
 LEAF_NODE = -1
 CONDITION_DTYPE = np.dtype([("cost", np.float64), ("direction", np.int64)])  # a split subtracts its cost from the score
 NO_NODE = to_int64(-1)  # a NumPy integer, which numba does not specialize an internal function on
 WORKING_TREE, ACCEPTED_TREE, BEST_TREE, _PATH = range(4)  # the rows of `Search.trees`
-SCORES, _MEANS = range(2)  # the rows of an entry of `Search.cached`
 
 _CACHE_SIZE = 1 << 19  # scores
 _LOOKUP_WORK = 200
-_MARGIN = 1e-9  # of monotone constraints, on means of about 1
 # `branch` leads to the node from its parent, and `key` is a sum of hashes of the branches on its path.
-_NODE_DTYPE = np.dtype(
-    [(name, np.int64) for name in ("parent", "branch", "depth", "key")] + [("lower", np.float64), ("upper", np.float64)]
-)
+_NODE_DTYPE = np.dtype([(name, np.int64) for name in ("parent", "branch", "depth", "key")])
 # The best split of a cached set of rows.
 _ENTRY_DTYPE = np.dtype([("key", np.int64), ("condition", np.int64), ("gain", np.float64)])
 _STATE_DTYPE = np.dtype([(name, np.int64) for name in ("node_count", "work", "random")])
@@ -50,7 +45,7 @@ class Search(NamedTuple):
     trees: Array  # int64 (4, capacity)
     nodes: Array  # _NODE_DTYPE (capacity,), of the working tree
     entries: Array  # _ENTRY_DTYPE (entry_count,): a direct-mapped cache
-    cached: Array  # float64 (entry_count, 1 or 2, branch_count): the scores and, if monotone, the means
+    cached: Array  # float64 (entry_count, branch_count): the scores
     counts: Array
     sums: Array  # those of `score_branches`, and a further row
 
@@ -71,7 +66,7 @@ class Search(NamedTuple):
             trees=trees,
             nodes=np.empty(capacity, _NODE_DTYPE),
             entries=np.zeros(entry_count, _ENTRY_DTYPE),
-            cached=np.empty((entry_count, 2 if settings.is_monotone else 1, branch_count)),
+            cached=np.empty((entry_count, branch_count)),
             counts=np.empty(len(conditions), np.int64),
             sums=np.empty((SUM_COUNT + 1, branch_count)),
         )
@@ -90,8 +85,6 @@ def index_tree(search: Search) -> float:
     root.parent = -1
     root.depth = 0
     root.key = 1
-    root.lower = -np.inf
-    root.upper = np.inf
     score = 0.0
     index = to_int64(0)
     parent = to_int64(0)
@@ -116,21 +109,12 @@ def index_tree(search: Search) -> float:
         node.branch = branch
         node.depth = source.depth + 1
         node.key = source.key + combine_hash(count, branch)
-        node.lower = source.lower
-        node.upper = source.upper
         if tree[index] == LEAF_NODE or is_monotone:
             cached = search.cached[find_entry(search, parent, NO_NODE)]
-            if tree[index] == LEAF_NODE or cached[SCORES, branch] == -np.inf:
-                score += cached[SCORES, branch]
-            if is_monotone:
-                condition = branch % count
-                side = branch // count
-                constraint = Constraint(conditions[condition].direction, source.lower, source.upper)
-                left_mean = cached[_MEANS, condition]
-                right_mean = cached[_MEANS, count + condition]
-                node.lower, node.upper = split_bounds(constraint, left_mean, right_mean, side)
+            if tree[index] == LEAF_NODE or cached[branch] == -np.inf:
+                score += cached[branch]
     state.node_count = index + 1
-    return score if index else search.cached[find_entry(search, index, NO_NODE), SCORES, 0]
+    return score if index else search.cached[find_entry(search, index, NO_NODE), 0]
 
 
 @jit_internal
@@ -144,8 +128,6 @@ def find_entry(search: Search, node: int, omitted_split: int) -> int:
     path = search.trees[_PATH]
     length = to_int64(0)
     key = nodes[node].key
-    lower = nodes[node].lower
-    upper = nodes[node].upper
     count = len(conditions)
     while node:
         if nodes[node].parent == omitted_split:
@@ -156,24 +138,22 @@ def find_entry(search: Search, node: int, omitted_split: int) -> int:
         node = nodes[node].parent
     is_constrained = search.settings.is_monotone and omitted_split == NO_NODE
     if is_constrained:
-        key = combine_hash_float(combine_hash_float(key, lower), upper)
+        key = combine_hash(key, count)  # the same rows have another entry without constraints
     index = reduce_to_range(key, len(search.entries))
     entry = search.entries[index]
     sums = search.sums
-    scores = search.cached[index, SCORES]
+    scores = search.cached[index]
     search.state[0].work += _LOOKUP_WORK
     if entry.key == key:
         return index
 
     search.state[0].work += score_branches(search.sample, path[:length], search.counts, sums[:-1], scores)
     if is_constrained:
-        means = search.cached[index, _MEANS]
         for left in range(1, count):
             right = count + left
-            constraint = Constraint(conditions[left].direction, lower, upper)
-            means[left] = sums[MEAN, left] / sums[WEIGHT, left]
-            means[right] = sums[MEAN, right] / sums[WEIGHT, right]
-            if not is_split_allowed(constraint, means[left], means[right], _MARGIN):
+            left_mean = sums[MEAN, left] / sums[WEIGHT, left]
+            right_mean = sums[MEAN, right] / sums[WEIGHT, right]
+            if not is_split_allowed(conditions[left].direction, left_mean, right_mean):
                 scores[left] = scores[right] = -np.inf
     best_condition = 0
     best_gain = 0.0

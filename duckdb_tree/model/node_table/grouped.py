@@ -22,7 +22,12 @@ from duckdb_tree.model.model_set import KEY_COLUMN_NAME, GroupKey, GroupRun, Mod
 from duckdb_tree.model.node_table.decoding import ROWS_PER_DECODE, decode_rows, read_lookup_lists
 from duckdb_tree.model.node_table.derived_features import read_features
 from duckdb_tree.model.node_table.info import read_info
-from duckdb_tree.model.node_table.structure import encode_categories, read_nodes
+from duckdb_tree.model.node_table.structure import (
+    encode_categories,
+    has_stored_probabilities,
+    read_nodes,
+    restore_outputs,
+)
 from duckdb_tree.model.node_table.validation import InvalidModelError, validate_outputs
 from duckdb_tree.model.smoothing import fill_all_probabilities
 from duckdb_tree.model.tree import CATEGORICAL, Tree, concatenate_nodes
@@ -201,9 +206,8 @@ class _GroupSplitter:
         """This validates all that `create_model` relies on."""
         nodes, rows = self._slice_groups(groups)
         outputs = self._compute_probabilities(nodes, groups) if nodes.class_count else nodes.outputs
-        stored_value = self._columns["stored_value"][rows] if "stored_value" in self._columns else None
         node_ids = self._columns["node_id"][rows]
-        validate_outputs(nodes, self._headers[groups.start], node_ids, stored_value, outputs)
+        validate_outputs(nodes, self._headers[groups.start], node_ids, self._get_stored_value(rows), outputs)
         return GroupRun(groups, outputs)
 
     def create_model(self, group: int) -> Model:
@@ -220,11 +224,14 @@ class _GroupSplitter:
         return Model(
             **header,
             categories=categories,
-            nodes=replace(nodes, categories=lists, smoothing=_get_smoothing(header)),
+            nodes=restore_outputs(replace(nodes, categories=lists), header, self._get_stored_value(rows)),
             conditions=columns["condition"][rows],
             stored_tree_ids=columns["stored_tree_id"][rows][nodes.roots],
             stored_node_ids=columns["node_id"][rows],
         )
+
+    def _get_stored_value(self, rows: slice) -> Array | None:
+        return self._columns["stored_value"][rows] if "stored_value" in self._columns else None
 
     def _slice_groups(self, groups: range) -> tuple[Tree, slice]:
         """Return the nodes of a run, with its own indices of features and classes, and their range among all nodes."""
@@ -247,6 +254,9 @@ class _GroupSplitter:
         for group in groups:
             start = self._offsets[group] - first_node
             stop = self._offsets[group + 1] - first_node
+            if has_stored_probabilities(self._headers[group]):
+                probabilities[start:stop] = self.create_model(group).nodes.outputs
+                continue
             tree = frequencies._replace(
                 parent=frequencies.parent[start:stop] - start,
                 row_count=frequencies.row_count[start:stop],

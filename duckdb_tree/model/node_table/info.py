@@ -15,7 +15,7 @@ from duckdb_tree.model.feature_summary import SUMMARY_KEY
 from duckdb_tree.model.kinds import KINDS, KindSpec
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.node_table.derived_features import StoredFeatures, format_features
-from duckdb_tree.model.node_table.schema import FORMAT_VERSION
+from duckdb_tree.model.node_table.schema import DIRECTIONS_KEY, FORMAT_VERSION
 from duckdb_tree.model.node_table.validation import InvalidModelError
 
 _HEADER_KEYS = ("format_version", "kind", "model_id", "task", "target", "target_type", "classes", "features")
@@ -28,6 +28,7 @@ _INFO_TYPES = {
     "features": [{"name": str, "type": str, "categorical": bool}],
     "options": {"smoothing": _NUMBER, "exposure": str},
     "skipped_columns": {},
+    DIRECTIONS_KEY: {},
     "class_counts": [_NUMBER],
     "prior": [_NUMBER],
     "zero_as_missing": [str],
@@ -131,6 +132,7 @@ def _parse_info(info: dict[str, Any]) -> dict[str, Any]:
         and ("exposure" not in info["options"] or info.get("link") == "log")
         and bool(classes) == target.is_categorical
         and info["rows_skipped"] >= 0
+        and all(direction in (1, -1) for direction in info.get(DIRECTIONS_KEY, {}).values())
         and len(prior) == max(len(classes), 1)
         and all(map(math.isfinite, prior))
         and all(isinstance(reason, str) for reason in info["skipped_columns"].values())

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -17,7 +16,7 @@ from duckdb_tree.model.node_table.grouped import find_key_column, read_model_set
 from duckdb_tree.model.node_table.info import read_info
 from duckdb_tree.model.node_table.naive_bayes import read_naive_bayes_columns
 from duckdb_tree.model.node_table.schema import STREAM_STATE_SCHEMA
-from duckdb_tree.model.node_table.structure import read_nodes
+from duckdb_tree.model.node_table.structure import read_nodes, restore_outputs
 from duckdb_tree.model.node_table.validation import require_columns, validate_outputs
 from duckdb_tree.model.output import create_tree_output
 from duckdb_tree.model.tree import concatenate_nodes
@@ -79,9 +78,8 @@ class NodeTableReader:
             header["features"] = read_features(stored_features, pa.concat_arrays(self._lookup_lists))
         allow_multiway = KINDS[header["kind"]].allows_multiway_splits
         features = header["features"]
-        options = header["training_info"]["options"]
         nodes, categories = read_nodes(columns, header.pop("tree_count"), features, allow_multiway=allow_multiway)
-        nodes = replace(nodes, smoothing=options.get("smoothing", 0))
+        nodes = restore_outputs(nodes, header, columns.get("stored_value"))
         validate_outputs(nodes, header, columns["node_id"], columns.get("stored_value"))
         release_free_memory(nodes.node_count)
         if "likelihoods" in columns:

@@ -3,6 +3,7 @@
 import pyarrow as pa
 
 FORMAT_VERSION = 3
+DIRECTIONS_KEY = "monotone_directions"  # in the info of a tree or forest whose leaves were adjusted to be monotone
 
 # For each split kind after LEAF: the operator of every child but the last, then that of the last child.
 OPERATORS = ("<=", ">", "in", "not in", "is not null", "is null")

@@ -1,6 +1,7 @@
 """Reading and validating the tree structure of a node table: parent links and splits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow.compute as pc
 
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.limits import MAX_DEPTH
-from duckdb_tree.model.node_table.schema import OPERATORS
+from duckdb_tree.model.node_table.schema import DIRECTIONS_KEY, OPERATORS
 from duckdb_tree.model.node_table.validation import InvalidModelError, require_nodes
 from duckdb_tree.model.tree import CATEGORICAL, IS_MISSING, THRESHOLD, Tree, take_nodes
 from duckdb_tree.runtime.arrays import concatenate_ranges, create_list_array, get_list_lengths
@@ -30,6 +31,20 @@ def read_nodes(
     value = columns.get("value", np.broadcast_to(np.nan, len(parent)))
     predicted_class = columns.get("predicted_class", np.zeros(len(parent), np.uint16))
     return Tree(parent=parent, **splits, **statistics, value=value, predicted_class=predicted_class), categories
+
+
+def restore_outputs(nodes: Tree, header: dict[str, Any], stored_value: Array | None) -> Tree:
+    """Return `nodes` with the smoothing of `header`, from `read_info`, and with any adjusted probabilities."""
+    nodes = replace(nodes, smoothing=header["training_info"]["options"].get("smoothing", 0))
+    if not has_stored_probabilities(header):
+        return nodes
+    if stored_value is None or not ((stored_value >= 0) & (stored_value <= 1)).all():
+        raise InvalidModelError("it has monotone constraints, and a value that is not a probability")
+    return replace(nodes, value=stored_value, has_stored_probabilities=True)
+
+
+def has_stored_probabilities(header: dict[str, Any]) -> bool:
+    return DIRECTIONS_KEY in header["training_info"] and len(header["classes"]) == 2
 
 
 def _sort_nodes(columns: dict[str, Any], tree_count: int) -> Array:

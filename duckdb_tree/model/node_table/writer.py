@@ -169,6 +169,8 @@ def _compute_model_id(
     arrays = [nodes.split_kind, nodes.feature, nodes.threshold[nodes.split_kind == THRESHOLD], nodes.takes_missing]
     arrays += [nodes.row_count, nodes.weight, nodes.impurity]
     arrays += [statistics.offsets, statistics.class_indices, statistics.weights] if nodes.class_count else [nodes.value]
+    if nodes.has_stored_probabilities:
+        arrays.append(nodes.value)
     if hashed_values := model.output.list_hashed_values(model):
         digest.update(json.dumps(hashed_values).encode())
     nested_arrays = [extra_columns[name] for name in NAIVE_BAYES_SCHEMA.names if name in extra_columns]

@@ -5,15 +5,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from duckdb_tree.model.tree import LEAF, THRESHOLD, Tree
+from duckdb_tree.model.tree import LEAF, Tree
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.hashing import combine_hash
 from duckdb_tree.runtime.jit import Array, jit_holding_gil
 from duckdb_tree.training.dataset import DatasetMetadata
 from duckdb_tree.training.growth.node_statistics import compute_moments
 from duckdb_tree.training.growth.tree_builder import TreeBuilder
-from duckdb_tree.training.splitting.monotone import get_direction, split_bounds
-from duckdb_tree.training.splitting.types import Constraint, SplitBatch, SplitParameters, StatisticsLayout
+from duckdb_tree.training.splitting.types import SplitBatch, SplitParameters, StatisticsLayout
 
 NODE_DTYPE = np.dtype(
     [
@@ -22,8 +21,6 @@ NODE_DTYPE = np.dtype(
         ("parent", np.int64),  # the parent's index in its own batch; -1 at a root
         ("is_splittable", np.int64),
         ("seed", np.int64),  # a hash of the grower's seed, the tree's index and the path from the root
-        ("lower", np.float64),  # the bounds that monotone constraints set on the means of the node's descendants
-        ("upper", np.float64),
     ]
 )
 
@@ -127,8 +124,6 @@ def _create_children(parents: NodeBatch, splits: SplitBatch, layout: StatisticsL
     nodes = np.empty(child_count, NODE_DTYPE)
     sums = np.empty((child_count, parents.sums.shape[1]), np.int64)
     initialize_children(parents.nodes, parents.sums, splits.best_splits, splits.left_sums, nodes, sums)
-    if len(parents.directions):
-        narrow_bounds(splits.best_splits, parents.directions, layout, sums, nodes)
     depth = parents.depth + 1
     return NodeBatch(parents.parameters, parents.directions, depth, nodes, sums, parent_offset, parents.histograms)
 
@@ -170,8 +165,6 @@ def initialize_roots(nodes: Array, sums: Array, seed: int, first_tree: int) -> N
         node.row_count = sums[index, -1]
         node.parent = -1
         node.seed = combine_hash(combine_hash(seed, seed), first_tree + index)
-        node.lower = -np.inf
-        node.upper = np.inf
         start += node.row_count
 
 
@@ -193,20 +186,5 @@ def initialize_children(
             node.row_count = sums[child, -1]
             node.parent = parent
             node.seed = combine_hash(parents[parent].seed, side)
-            node.lower = parents[parent].lower
-            node.upper = parents[parent].upper
             start += node.row_count
             child += 1
-
-
-@jit_holding_gil
-def narrow_bounds(splits: Array, directions: Array, layout: StatisticsLayout, sums: Array, children: Array) -> None:
-    for left in range(0, len(children), 2):
-        split = splits[children[left].parent]
-        direction = get_direction(directions, split.feature) if split.kind == THRESHOLD else 0
-        constraint = Constraint(direction, children[left].lower, children[left].upper)
-        left_mean = sums[left, layout.target_count - 1] / sums[left, layout.weight_index]
-        right_mean = sums[left + 1, layout.target_count - 1] / sums[left + 1, layout.weight_index]
-        for side in range(2):
-            child = children[left + side]
-            child.lower, child.upper = split_bounds(constraint, left_mean, right_mean, side)

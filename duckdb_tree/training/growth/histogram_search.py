@@ -23,12 +23,11 @@ from duckdb_tree.training.histogram.many_classes import SortedRowsScratch, accum
 from duckdb_tree.training.histogram.row_major import RowMajorBins
 from duckdb_tree.training.splitting.bin_blocks import can_reach_gain, count_blocks, sum_blocks
 from duckdb_tree.training.splitting.gain import create_search_node
-from duckdb_tree.training.splitting.monotone import constrain_node, get_direction
+from duckdb_tree.training.splitting.monotone import constrain_node, create_order_constraint, get_direction
 from duckdb_tree.training.splitting.search import search_feature
 from duckdb_tree.training.splitting.types import (
     FEATURE_LAYOUT_DTYPE,
     BestSplit,
-    Constraint,
     FeatureHistogram,
     SearchNode,
     SplitBatch,
@@ -271,7 +270,7 @@ def _search_node(
         bins = scratch.split_scratch.bins[0][:count]
         if len(bins) > 1:
             source = FeatureHistogram(feature, histogram, bins)
-            constraint = Constraint(get_direction(inputs.directions, feature), node.lower, node.upper)
+            constraint = create_order_constraint(get_direction(inputs.directions, feature))
             search_node = constrain_node(search_node, constraint, 0)
             bin_offset = record.bin_offset if is_dense else 0
             search_feature(source, record, bin_offset, search_node, scratch.split_scratch, best)

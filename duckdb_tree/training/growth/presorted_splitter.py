@@ -23,12 +23,11 @@ from duckdb_tree.training.growth.histogram_splitter import HistogramSplitter
 from duckdb_tree.training.growth.list_intervals import Intervals, bound_gains, get_rank, skip_intervals
 from duckdb_tree.training.objective.target import RowStatistics, accumulate_row
 from duckdb_tree.training.splitting.gain import create_search_node, is_better_split
-from duckdb_tree.training.splitting.monotone import constrain_node, get_direction
+from duckdb_tree.training.splitting.monotone import constrain_node, create_order_constraint, get_direction
 from duckdb_tree.training.splitting.numerical import scan_thresholds, set_threshold_bins, start_threshold_scan
 from duckdb_tree.training.splitting.types import (
     CANDIDATE_BLOCK_SIZE,
     BestSplit,
-    Constraint,
     FeatureHistogram,
     SplitBatch,
     SplitParameters,
@@ -193,7 +192,7 @@ def search_list(
         if not search.nodes[index].is_splittable or get_rank(keys[first]) == get_rank(keys[stop - 1]):
             continue
         node = create_search_node(search.node_sums[index], search.layout, search.parameters, buffer)
-        node = constrain_node(node, Constraint(direction, search.nodes[index].lower, search.nodes[index].upper), 0)
+        node = constrain_node(node, create_order_constraint(direction), 0)
         best = BestSplit(splits.best_splits[index], splits.left_sums[index], splits.left_categories)
         has_missing = get_rank(keys[stop - 1]) == MISSING_RANK
         for statistic in node.active_statistics:

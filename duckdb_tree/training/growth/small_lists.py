@@ -18,8 +18,7 @@ from duckdb_tree.training.growth.presorted_splitter import (
 )
 from duckdb_tree.training.objective.target import RowStatistics, has_quantized_values
 from duckdb_tree.training.splitting.gain import NO_GAIN, create_search_node, find_best_candidate
-from duckdb_tree.training.splitting.monotone import constrain_node, get_direction
-from duckdb_tree.training.splitting.types import Constraint
+from duckdb_tree.training.splitting.monotone import constrain_node, create_order_constraint, get_direction
 
 _MIN_CANDIDATE_COUNT = 256  # that are evaluated together, to share the fixed cost
 
@@ -92,9 +91,7 @@ def search_node_lists(search: ListSearch, keys: Array, statistics: RowStatistics
             )
         stops[list_index] = count
         if count >= _MIN_CANDIDATE_COUNT or is_monotone or list_index == len(keys) - 1:
-            constraint = Constraint(
-                get_direction(search.directions, search.features[list_index]), node.lower, node.upper
-            )
+            constraint = create_order_constraint(get_direction(search.directions, search.features[list_index]))
             gain, position = find_best_candidate(
                 lists.candidate_sums, count, constrain_node(search_node, constraint, 0), FALSE
             )

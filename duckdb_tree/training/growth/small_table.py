@@ -20,7 +20,6 @@ from duckdb_tree.training.growth.grower import (
     initialize_children,
     initialize_roots,
     mark_splittable,
-    narrow_bounds,
 )
 from duckdb_tree.training.growth.histogram_splitter import HistogramSplitter
 from duckdb_tree.training.growth.node_statistics import (
@@ -224,8 +223,6 @@ def _apply_split(
     node = search.nodes[0]
     splits = search.splits
     initialize_children(search.nodes, search.node_sums, splits.best_splits, splits.left_sums, children, child_sums)
-    if len(search.directions):
-        narrow_bounds(splits.best_splits, search.directions, search.layout, child_sums, children)
     mark_splittable(children, child_sums, search.layout, search.parameters.min_leaf_rows, depth + 1 < max_depth)
     node_rows = rows.partition[node.start : node.start + node.row_count]
     left_row_count = children[0].row_count

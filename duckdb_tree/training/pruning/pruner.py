@@ -9,10 +9,12 @@ import numpy as np
 from duckdb_tree.errors import TreeError
 from duckdb_tree.model.effective_sample import EffectiveSample
 from duckdb_tree.model.model import Model
+from duckdb_tree.model.node_table.schema import DIRECTIONS_KEY
 from duckdb_tree.model.tree import Tree, find_subtree
 from duckdb_tree.options import Options
 from duckdb_tree.runtime.jit import Array, jit_kernel
 from duckdb_tree.training.dataset import BinnedDataset, DatasetMetadata
+from duckdb_tree.training.isotonic import constrain_model
 from duckdb_tree.training.objective.influence import Extremes, InfluenceLimits
 from duckdb_tree.training.objective.target import RowStatistics, get_row_weight
 from duckdb_tree.training.pruning.cost_complexity import (
@@ -55,7 +57,8 @@ def prune_model(model: Model, *, max_leaves: Any = None, complexity: Any = None)
     nodes, retained_nodes = apply_size_limits(model.nodes, options)
     info = model.training_info | {"options": model.training_info["options"] | limits}
     conditions = model.conditions.take(retained_nodes)
-    return replace(model, nodes=nodes, conditions=conditions, training_info=info, stored_node_ids=None)
+    pruned = replace(model, nodes=nodes, conditions=conditions, training_info=info, stored_node_ids=None)
+    return constrain_model(pruned, info.get(DIRECTIONS_KEY, {}))
 
 
 def apply_size_limits(tree: Tree, options: Options) -> tuple[Tree, Array]:

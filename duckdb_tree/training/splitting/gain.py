@@ -9,7 +9,7 @@ import numpy as np
 from duckdb_tree.runtime.elementary import LN_2, compute_log
 from duckdb_tree.runtime.intrinsics import bits_to_float, float_to_bits
 from duckdb_tree.runtime.jit import Array, Record, jit_inline, jit_internal, jit_kernel
-from duckdb_tree.training.splitting.monotone import is_split_allowed
+from duckdb_tree.training.splitting.monotone import clamp_value, is_split_allowed
 from duckdb_tree.training.splitting.types import Constraint, SearchNode, SplitParameters, StatisticsLayout
 
 NO_GAIN = -1.0  # the gain of a split that violates a constraint
@@ -95,9 +95,12 @@ def find_best_candidate(left_sums: Array, count: int, node: SearchNode, require_
 
 @jit_inline
 def _apply_constraint(left_sums: Array, count: int, node: SearchNode) -> None:
-    """Give each violating candidate NO_GAIN. For two classes, a mean is the frequency of the second."""
+    """Give each candidate whose means are out of order NO_GAIN, and charge the others for clamping their means.
+
+    For two classes, a mean is the frequency of the second.
+    """
     layout = node.layout
-    node_constraint = node.parameters.constraint
+    constraint = node.parameters.constraint
     sums = left_sums[layout.target_count - 1]
     total = float(node.sums[layout.target_count - 1])
     weights = left_sums[layout.weight_index]
@@ -105,14 +108,24 @@ def _apply_constraint(left_sums: Array, count: int, node: SearchNode) -> None:
     row_counts = left_sums[layout.row_count_index]
     gains = left_sums[-1]
     present_row_count = float(node.sums[layout.row_count_index] - node.parameters.missing_row_count)
+    node_error = _compute_clamping_error(constraint, total / total_weight, total_weight)
     for index in range(count):
         isolates_missing = row_counts[index] == present_row_count
-        direction = 0 if isolates_missing else node_constraint.direction
-        constraint = Constraint(direction, node_constraint.lower, node_constraint.upper)
+        direction = 0 if isolates_missing else constraint.direction
+        right_weight = total_weight - weights[index]
         left_mean = sums[index] / weights[index]
-        right_mean = (total - sums[index]) / (total_weight - weights[index])
-        is_allowed = is_split_allowed(constraint, left_mean, right_mean, node.parameters.margin)
-        gains[index] = gains[index] if is_allowed else NO_GAIN
+        right_mean = (total - sums[index]) / right_weight
+        left_error = _compute_clamping_error(constraint, left_mean, weights[index])
+        right_error = _compute_clamping_error(constraint, right_mean, right_weight)
+        gain = max(gains[index] + node_error - left_error - right_error, 0.0)
+        gains[index] = gain if is_split_allowed(direction, left_mean, right_mean) else NO_GAIN
+
+
+@jit_inline
+def _compute_clamping_error(constraint: Constraint, mean: float, weight: float) -> float:
+    """Return the squared error that rows gain if their mean is clamped."""
+    distance = mean - clamp_value(constraint, mean)
+    return weight * distance * distance
 
 
 @jit_inline

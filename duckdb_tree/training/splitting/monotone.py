@@ -1,8 +1,7 @@
-"""Monotone constraints. A split on a constrained feature separates its two subtrees' values at its children's midpoint.
+"""Monotone constraints in the search: a split on a constrained feature must have its children's means in order.
 
-The search rejects a split whose children's means break the order or the bounds, and clamps nothing. So every node
-keeps the mean of its rows, and every subtree that pruning leaves is monotone. So is a smoothed tree, since below a
-split it mixes only means from the same side.
+That alone does not order the leaves of its two subtrees. Trees and forests leave that to training/isotonic.py.
+A boosted tree clamps the subtrees' values at the children's midpoint, and its search counts the gain that this loses.
 """
 
 import numpy as np
@@ -17,7 +16,6 @@ from duckdb_tree.training.objective.target import Target
 from duckdb_tree.training.splitting.types import Constraint, SearchNode, SplitParameters
 
 _BINARY_LABELS = (["false", "true"], ["0", "1"], ["0.0", "1.0"], ["-1", "1"], ["-1.0", "1.0"])
-_RELATIVE_MARGIN = 2.0**-42  # about 1,000 rounding errors
 
 
 def resolve_monotone(options: Options, metadata: DatasetMetadata) -> Array:
@@ -67,21 +65,21 @@ def _find_constrained_class(options: Options, target: Target, is_required: bool)
     raise TreeError(t"{argument} is not a class of {target.column.name!r}", f"choose from {format_list(classes)}")
 
 
-def compute_margin(target: Target) -> float:
-    """Return a distance from the bounds, in quantized units, that covers the errors of quantization and smoothing."""
-    if target.classes:
-        return _RELATIVE_MARGIN
-    return 1 + _RELATIVE_MARGIN * (abs(target.offset) + target.value_range) / target.scale
+@jit_inline
+def create_order_constraint(direction: int) -> Constraint:
+    """Return a constraint without bounds."""
+    return Constraint(direction, -np.inf, np.inf)
 
 
 @jit_inline
-def is_split_allowed(constraint: Constraint, left_value: float, right_value: float, margin: float = 0.0) -> bool:
-    """With a `margin`, each value must be at least that far from its own bounds, those of `split_bounds` included."""
+def is_split_allowed(direction: int, left_value: float, right_value: float) -> bool:
     # Bitwise operators have no branches, so a loop over candidates is vectorized.
-    is_ordered = (constraint.direction == 0) | (constraint.direction * (right_value - left_value) >= 2 * margin)
-    is_above_lower = min(left_value, right_value) >= constraint.lower + margin
-    is_below_upper = max(left_value, right_value) <= constraint.upper - margin
-    return is_ordered & is_above_lower & is_below_upper
+    return (direction == 0) | (direction * (right_value - left_value) >= 0)
+
+
+@jit_inline
+def clamp_value(constraint: Constraint, value: float) -> float:
+    return min(max(value, constraint.lower), constraint.upper)
 
 
 @jit_inline
@@ -89,7 +87,7 @@ def split_bounds(constraint: Constraint, left_value: float, right_value: float, 
     """Return the lower and upper bound of the left (0) or right (1) child."""
     if constraint.direction == 0:
         return constraint.lower, constraint.upper
-    midpoint = (left_value + right_value) / 2
+    midpoint = (clamp_value(constraint, left_value) + clamp_value(constraint, right_value)) / 2
     is_higher_child = (constraint.direction > 0) == (side == 1)
     if is_higher_child:
         return midpoint, constraint.upper
@@ -100,7 +98,7 @@ def split_bounds(constraint: Constraint, left_value: float, right_value: float, 
 def constrain_node(node: SearchNode, constraint: Constraint, missing_row_count: int) -> SearchNode:
     """As `_replace` on the node's parameters, which numba lacks."""
     old = node.parameters
-    parameters = SplitParameters(old.is_entropy, old.min_leaf_rows, old.margin, constraint, to_int64(missing_row_count))
+    parameters = SplitParameters(old.is_entropy, old.min_leaf_rows, constraint, to_int64(missing_row_count))
     return SearchNode(node.sums, node.active_statistics, node.layout, parameters)
 
 

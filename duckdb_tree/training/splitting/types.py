@@ -108,14 +108,13 @@ class Constraint(NamedTuple):
     """What monotone.py requires of the means of a split's children."""
 
     direction: int  # the sign of the right mean less the left one, or 0 for any
-    lower: float
+    lower: float  # the means are clamped to these bounds, which are finite only in boosting
     upper: float
 
 
 class SplitParameters(NamedTuple):
     is_entropy: bool = False  # otherwise the criterion is Gini impurity or squared error
     min_leaf_rows: int = 1
-    margin: float = 0.0  # see `compute_margin`
     # The search sets these two for each node and feature.
     constraint: Constraint = Constraint(0, -np.inf, np.inf)
     missing_row_count: int = 0  # a right side of this size has only missing values, to which no direction applies

@@ -3,12 +3,11 @@ import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.tree import DecisionTreeRegressor
 
+from duckdb_tree.training import isotonic
 from tests.support.sql import (
     assert_query_error,
     drop_info,
-    fetch_column,
     fetch_info,
     fetch_value,
     get_conditions,
@@ -65,6 +64,7 @@ def count_violations(connection, model, is_regression):
             "train_tree('t', 'y', prune := 'none', algorithm := 'sprint', criterion := 'entropy'",
             "train_tree('t', 'y', algorithm := 'bitmap', max_bins := 16",
             "train_tree('t', 'y', prune := 'cost_complexity'",
+            "train_tree('t', 'y', algorithm := 'lookahead', max_leaves := 8",
             "train_forest('t', 'y', trees := 4",
         ]
     ),
@@ -98,15 +98,73 @@ def test_the_constraint_removes_violations_but_keeps_the_features(connection, is
     assert fetch_info(connection)["options"]["monotone"] == {"rising": 1, "Falling": -1}
 
 
-def test_a_regression_tree_equals_that_of_scikit_learn(connection):
-    """Every feature is constrained, since scikit-learn clamps other features' splits instead of rejecting them."""
+@pytest.mark.parametrize("is_regression", [False, True])
+def test_each_group_is_monotone_and_scores_as_its_own_model(connection, is_regression):
+    create_wavy_table(connection, 1, 600, is_regression)
+    connection.execute("ALTER TABLE t DROP w")
+    connection.execute(GRID_QUERY)
+    connection.execute(f"CREATE TABLE m AS FROM train_tree('t', 'y', {MONOTONE}, prune := 'none', group_by := 'c')")
+    connection.execute("DELETE FROM grid WHERE c <> 'a'; CREATE TABLE a AS FROM t WHERE c = 'a'")
+    connection.execute(f"CREATE TABLE own AS FROM train_tree('a', 'y', {MONOTONE}, prune := 'none', exclude := ['c'])")
+    assert count_violations(connection, "m", is_regression) == 0
+    output = "predict('{}', grid)" if is_regression else "predict_proba('{}', grid, true)"
+    assert fetch_value(connection, f"SELECT bool_and({output.format('m')} = {output.format('own')}) FROM grid")
+
+
+@pytest.mark.parametrize("max_visit_count", [0, 3])
+def test_a_truncated_search_keeps_the_order(connection, monkeypatch, max_visit_count):
+    monkeypatch.setattr(isotonic, "_MAX_VISIT_COUNT", max_visit_count)
+    create_wavy_table(connection, 2, 400, is_regression=True)
+    connection.execute(GRID_QUERY)
+    train_unpruned_tree(connection, f"exclude := ['w'], {MONOTONE}")
+    assert count_violations(connection, "m", is_regression=True) == 0
+
+
+@pytest.mark.parametrize("free", ["i % 4", "'abcd'[i % 4 + 1]", "if(i % 4 > 1, NULL, i % 4)"])
+def test_leaves_that_no_row_can_move_between_keep_their_means(connection, free):
+    """The root splits on x, and the ranges of its two subtrees' values overlap."""
+    columns = f"i % 7 // 4 AS x, {free} AS f, 10 * x + [12, 0, 1, 1][i % 4 + 1] AS y"
+    connection.execute(f"CREATE TABLE t AS SELECT {columns} FROM range(840) r(i) WHERE i % 4 > 0 OR i < 280")
+    nodes = train_unpruned_tree(connection, "monotone := MAP {'x': 1}, task := 'regression'")
+    assert nodes[1]["feature"] == "x"
+    assert fetch_value(connection, "SELECT max(abs(predict('m', t) - y)) FROM t") < 1e-9
+
+
+@pytest.mark.parametrize(
+    ("call", "max_ratio"),
+    [
+        ("train_tree('t', 'y'", 1.3),
+        ("train_forest('t', 'y', trees := 10", 1.5),
+        ("train_boosted_trees('t', 'y', trees := 100, learning_rate := 0.1", 1.15),
+    ],
+)
+def test_a_true_constraint_costs_little_accuracy(connection, call, max_ratio):
+    """On such a table, scikit-learn's ratios are about 1.5 for a tree and 1.8 for a forest."""
     generator = np.random.default_rng(0)
-    features = generator.integers(0, 40, (3000, 3)).astype(float)
-    y = np.sin(features / 4).sum(axis=1) + features @ [0.05, -0.05, 0.03] + generator.normal(size=3000)
-    connection.from_arrow(pa.table([*features.T.copy(), y], [*"abc", "y"])).create("t")
-    train_unpruned_tree(connection, "monotone := MAP {'a': 1, 'b': -1, 'c': 1}, max_depth := 6, min_leaf_rows := 20")
-    expected = DecisionTreeRegressor(max_depth=6, min_samples_leaf=20, monotonic_cst=[1, -1, 1]).fit(features, y)
-    assert fetch_column(connection, "SELECT predict('m', t) FROM t") == pytest.approx(expected.predict(features))
+    a, b, c, d = generator.random((4, 4000))
+    y = 3 * a + 2 * b**2 - 2 * c + np.sin(8 * d) + generator.normal(0, 0.3, 4000)
+    table = pa.table([a, b, c, d, y], [*"abcdy"])
+    connection.from_arrow(table[:2000]).create("t")
+    connection.from_arrow(table[2000:]).create("held_out")
+    errors = []
+    for monotone in ("NULL", "MAP {'a': 1, 'b': 1, 'c': -1}"):
+        connection.execute(f"CREATE OR REPLACE TABLE m AS FROM {call}, monotone := {monotone})")
+        errors.append(fetch_value(connection, "SELECT rmse FROM tree_evaluate('m', 'held_out')"))
+    assert errors[1] < max_ratio * errors[0]
+
+
+def test_the_out_of_bag_error_includes_the_cost_of_a_false_constraint(connection):
+    connection.execute("CREATE TABLE t AS SELECT i / 500 AS x, abs(x - 0.3) AS y FROM range(500) r(i)")
+    connection.execute("CREATE TABLE m AS FROM train_forest('t', 'y', trees := 15, monotone := MAP {'x': 1})")
+    expected = fetch_value(connection, "SELECT rmse FROM tree_evaluate('m', 't')")
+    assert fetch_info(connection)["out_of_bag"]["rmse"] == pytest.approx(expected, rel=0.15)
+
+
+def test_a_constrained_classifier_needs_its_values(connection):
+    create_wavy_table(connection, 0, 100, is_regression=False)
+    train_unpruned_tree(connection, MONOTONE)
+    connection.execute("UPDATE m SET value = NULL")
+    assert_query_error(connection, "SELECT predict('m', t) FROM t", "a value that is not a probability")
 
 
 @pytest.mark.parametrize(
