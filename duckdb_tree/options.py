@@ -196,7 +196,8 @@ class Options:
         None, COLUMN_NAME, "Each value of this column gets a model of its own rows.", "none")
     trees: int = _declare_option(
         100, _accept_integers(1, MAX_TREES), "The number of trees in a forest, or of rounds of boosting.",
-        "100 in a forest, or chosen by early stopping", sklearn="n_estimators", lightgbm="num_iterations")
+        "in a forest, the row count, from 20 to 100; or chosen by early stopping",
+        sklearn="n_estimators", lightgbm="num_iterations")
     features_per_split: int | None = _declare_option(
         None, _accept_integers(1), "The number of features that each node samples.",
         "the square root of the feature count, or half of that count for regression, rounded up",

@@ -28,6 +28,7 @@ from duckdb_tree.training.splitting.monotone import resolve_monotone
 
 _ROWS_PER_BATCH = 1 << 20  # small trees grow in batches, which share the Python overhead of each level
 
+_MIN_DEFAULT_TREE_COUNT = 20
 # The default leaf size and smoothing. docs/forests.md says how these were chosen.
 _NODE_BUDGET = 3_000_000
 _PILOT_TREE_COUNT = 16
@@ -61,6 +62,8 @@ class ForestLearner(DistributedLearner[BootstrapSampler]):
         options = self.options
         feature_count = len(metadata.binnings)
         default_count = math.ceil(feature_count / 2 if metadata.target.is_regression else math.sqrt(feature_count))
+        if "trees" not in options.explicit_names:
+            options = replace(options, trees=min(max(metadata.row_count, _MIN_DEFAULT_TREE_COUNT), options.trees))
         return replace(
             options,
             algorithm=self.algorithm,

@@ -167,3 +167,11 @@ def test_invalid_options_and_missing_trees_are_rejected(connection):
     train_forest(connection, "trees := 3")
     connection.execute("DELETE FROM m WHERE tree_id = 1")
     assert_query_error(connection, "SELECT predict('m', t) FROM t", "2 roots instead of 3")
+
+
+def test_the_default_tree_count_follows_the_rows_of_each_group(connection):
+    columns = "(i >= 5)::INTEGER + (i >= 45)::INTEGER AS g, i AS x, sin(i) AS y"
+    connection.execute(f"CREATE TABLE t AS SELECT {columns} FROM range(200) r(i)")
+    query = "SELECT count(DISTINCT tree_id) FROM train_forest('t', 'y', group_by := 'g', trees := ?) GROUP BY group_key"
+    assert connection.execute(f"{query} ORDER BY group_key", [None]).fetchall() == [(20,), (40,), (100,)]
+    assert connection.execute(query, [100]).fetchall() == [(100,)] * 3
