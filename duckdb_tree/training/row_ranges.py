@@ -58,18 +58,24 @@ class RowRanges:
     def fit_bins(self, dataset: BinnedDataset, indices: Array, features: Array, max_bins: int) -> list[FeatureBinning]:
         """Return the binning of `features[i]` in the range `indices[i]`, for its bins and counts only."""
         is_categorical = np.array([binning.column.is_categorical for binning in dataset.binnings])
-        numerical_ranges, numerical_features = (array[~is_categorical[features]] for array in (indices, features))
-        columns = [dataset.binnings[feature].column for feature in numerical_features.tolist()]
-        value_rows = (~is_categorical).cumsum()[numerical_features] - 1
-        statistics, segments, _buffer = self._create_segments(dataset.presorted_values, value_rows, numerical_ranges)
-        numerical_binnings = iter(fit_short_columns(columns, statistics, segments, max_bins))
+        is_merged = ~is_categorical[features] & (self.row_counts[indices] > max_bins)
+        columns = [dataset.binnings[feature].column for feature in features[is_merged].tolist()]
+        value_rows = (~is_categorical).cumsum() - 1
+        statistics, segments, _buffer = self._create_segments(
+            dataset.presorted_values, value_rows[features[is_merged]], indices[is_merged]
+        )
+        merged_binnings = iter(fit_short_columns(columns, statistics, segments, max_bins))
         row_counts = {feature: self._count_rows(dataset, feature) for feature in is_categorical.nonzero()[0].tolist()}
-        return [
-            _select_categories(dataset.binnings[feature], row_counts[feature][index])
-            if feature in row_counts
-            else next(numerical_binnings)
-            for index, feature in zip(indices.tolist(), features.tolist(), strict=True)
-        ]
+
+        def fit_binning(index: int, feature: int, may_merge_values: bool) -> FeatureBinning:
+            binning = dataset.binnings[feature]
+            if feature in row_counts:
+                return _select_categories(binning, row_counts[feature][index])
+            if may_merge_values:
+                return next(merged_binnings)
+            return _bin_each_value(binning, dataset.presorted_values[value_rows[feature], self.get_slice(index)])
+
+        return list(map(fit_binning, indices.tolist(), features.tolist(), is_merged.tolist(), strict=True))
 
     def _count_rows(self, dataset: BinnedDataset, feature: int) -> Array:
         """Return int64 (range_count, value bin count + 1): the rows in each bin, and last the missing ones."""
@@ -91,6 +97,20 @@ class RowRanges:
         bounds = np.array([columns, self.offsets[indices], self.offsets[indices + 1]])
         _store_segments(np.ascontiguousarray(values), bounds, buffer, scratch, segments, statistics)
         return statistics, segments, buffer
+
+
+def _bin_each_value(binning: FeatureBinning, values: Array) -> FeatureBinning:
+    """Sorting a few values is several times faster than refining a sketch until it separates them."""
+    present_values = values[~np.isnan(values)]
+    distinct_values, row_counts = np.unique(present_values, return_counts=True)
+    return FeatureBinning(
+        column=binning.column,
+        has_nan=binning.has_nan,
+        row_counts=row_counts,
+        missing_count=len(values) - len(present_values),
+        min_values=distinct_values,
+        max_values=distinct_values,
+    )
 
 
 def _select_categories(binning: FeatureBinning, row_counts: Array) -> FeatureBinning:
