@@ -15,6 +15,7 @@ from duckdb_tree.errors import TreeError, format_list
 from duckdb_tree.interfaces.flight.arrays import validate_and_normalize_array
 
 _CONVERSION_ERRORS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError)
+_FLOAT_DTYPE_SETS = ({np.dtype(np.float32)}, {np.dtype(np.float64)})
 
 
 @dataclass(frozen=True)
@@ -89,11 +90,17 @@ def _read_pandas_frame(data: Any) -> Frame:
     if any(is_text) and not all(is_text):
         raise TreeError("only some column names of X are strings", "convert them with X.columns.astype(str)")
     names = labels if any(is_text) else None
-    dtypes = set(data.dtypes.array)
-    if dtypes in ({np.dtype(np.float32)}, {np.dtype(np.float64)}):  # a Series for each column is far slower
+    dtypes = data.dtypes.tolist()
+    is_float_matrix = all(isinstance(dtype, np.dtype) for dtype in dtypes) and set(dtypes) in _FLOAT_DTYPE_SETS
+    if is_float_matrix:  # a Series for each column is far slower
         return Frame(names, len(data), len(labels), data.to_numpy().T.__getitem__)
     columns = [column for _, column in data.items()]
-    return Frame(names, len(data), len(labels), columns.__getitem__)
+
+    def get_column(index: int) -> Any:
+        """Arrow converts a Series several times more slowly than its array."""
+        return columns[index].to_numpy() if isinstance(dtypes[index], np.dtype) else columns[index].array
+
+    return Frame(names, len(data), len(labels), get_column)
 
 
 def _read_matrix(data: Any) -> np.ndarray:

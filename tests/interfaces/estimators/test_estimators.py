@@ -219,6 +219,12 @@ def test_groups_with_different_classes():
     np.testing.assert_allclose(regressor.predict(rows), [2, np.nan, 0], atol=1e-9)
 
 
+def test_exposure_is_a_column_in_fit_and_in_prediction():
+    frame = pd.DataFrame({"x": np.arange(200) % 2, "years": 1.0 + np.arange(200) % 5})
+    estimator = BoostedTreesRegressor(loss="poisson", exposure="years", trees=5).fit(frame, 3 * frame["years"])
+    assert estimator.predict(pd.DataFrame({"years": [1, 10], "x": 0})) == pytest.approx([3, 30])
+
+
 def test_chunks_and_threads_keep_the_row_order(connection):
     matrix = create_matrix(70_000)
     estimator = TreeRegressor(max_depth=5, n_jobs=3).fit(matrix[:500], matrix[:500].sum(axis=1))
