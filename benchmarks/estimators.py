@@ -18,8 +18,10 @@ from duckdb_tree.sklearn import BoostedTreesClassifier
 def create_estimators():
     """Return ours and LightGBM's, with the same number and size of trees."""
     shared = {"learning_rate": 0.1, "max_depth": 6, "n_jobs": THREAD_COUNT}
-    ours = BoostedTreesClassifier(trees=100, row_fraction=1, feature_fraction=1, derived_features=False, **shared)
-    return ours, LGBMClassifier(n_estimators=100, num_leaves=64, verbose=-1, **shared)
+    ours = BoostedTreesClassifier(
+        trees=100, min_leaf_rows=20, row_fraction=1, feature_fraction=1, derived_features=False, **shared
+    )
+    return ours, LGBMClassifier(n_estimators=100, min_child_samples=20, num_leaves=64, verbose=-1, **shared)
 
 
 def load_frame(connection, name):
