@@ -15,6 +15,7 @@ ESTIMATED_SECONDS_BY_SUITE = {
     "ensembles": 70,
     "explanations": 90,
     "boosting": 500,
+    "intervals": 400,
     "groups": 60,
     "evaluation": 110,
     "lookahead": 190,

@@ -12,9 +12,11 @@ CREATE OR REPLACE TEMP MACRO tree_svg(model, tree_id := NULL, max_depth := NULL)
     )
 );
 
--- A SQL expression that equals predict or, with a label, predict_proba. The dialect is 'duckdb' or 'postgres'.
-CREATE OR REPLACE TEMP MACRO tree_sql(model, label := NULL, dialect := 'duckdb') AS (
+-- A SQL expression that equals predict, predict_proba of a label, or a bound of predict_interval.
+-- The dialect is 'duckdb' or 'postgres'.
+CREATE OR REPLACE TEMP MACRO tree_sql(model, label := NULL, dialect := 'duckdb', bound := NULL, coverage := NULL) AS (
     SELECT system.main.__tree_export_text(
-        __tree_load_model('tree_sql', model), {'label': label::VARCHAR, 'dialect': dialect}
+        __tree_load_model('tree_sql', model),
+        {'label': label::VARCHAR, 'dialect': dialect, 'bound': bound, 'coverage': coverage}
     )
 );

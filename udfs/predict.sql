@@ -27,6 +27,12 @@ CREATE OR REPLACE TEMP MACRO predict_proba
 (model, "row", label) AS
 system.main.__tree_predict_probability(__tree_load_model('predict_proba', model), "row", label::VARCHAR);
 
+-- A struct of the lower and the upper bound, between which the target lies for that fraction of new rows.
+CREATE OR REPLACE TEMP MACRO predict_interval(model, "row", coverage := 0.8) AS
+system.main.__tree_predict_interval(
+    __tree_load_model('predict_interval', model), "row", if(coverage IS NULL, 0.8, try_cast(coverage AS DOUBLE))
+);
+
 -- The row's leaf and rule, and each feature's contribution to the baseline. A NULL label means the predicted class.
 CREATE OR REPLACE TEMP MACRO predict_explain(model, "row", label := NULL, method := NULL, top_k := NULL) AS
 system.main.__tree_explain(

@@ -67,6 +67,22 @@
 {% endtest %}
 
 
+{# Fails unless the intervals contain `target` for `coverage` of the `held_out` rows, to within `tolerance`. #}
+{% test tree_interval_coverage(model, rows, target, held_out='true', coverage=0.8, tolerance=0.05) %}
+    {% set column = 'held_out_rows.' ~ adapter.quote(target) %}
+    with tree_nodes as (select * from {{ model.render() }}),
+    held_out_rows as (select * from {{ rows }} where {{ held_out }}),
+    intervals as (
+        select {{ column }} as actual, predict_interval('tree_nodes', held_out_rows, {{ coverage }}) as bounds
+        from held_out_rows
+    )
+    select avg((actual between bounds.lower and bounds.upper)::int) as interval_coverage
+    from intervals
+    having interval_coverage is null or abs(interval_coverage - {{ coverage }}) > {{ tolerance }}
+    {{ 'limit 0' if flags.EMPTY }}
+{% endtest %}
+
+
 {# Fails for each feature whose `metric` of tree_detect_drift exceeds `at_most`, on the rows that satisfy `recent`. #}
 {# `exclude` lists the columns that are expected to drift. #}
 {% test tree_drift(model, rows, recent='true', metric='psi', at_most=0.25, exclude=[]) %}

@@ -55,6 +55,10 @@ class Dialect(ABC):
         """Return the elementwise sum of some rows of `matrix`, which are numbered from 1."""
 
     @abstractmethod
+    def format_binding(self, name: str, value: str, body: str) -> str:
+        """Return `body`, in which the identifier `name` stands for the double `value`."""
+
+    @abstractmethod
     def format_exp(self, exponent: str) -> str:
         """The result underflows to 0 and overflows to infinity, without an error."""
 

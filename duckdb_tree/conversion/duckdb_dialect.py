@@ -43,6 +43,10 @@ class DuckDBDialect(Dialect):
         return f"list_reduce({rows}, lambda a, b: {row_sum})"
 
     @override
+    def format_binding(self, name: str, value: str, body: str) -> str:
+        return f"list_transform([{value}], lambda {name}: {body})[1]"
+
+    @override
     def format_exp(self, exponent: str) -> str:
         return f"exp({exponent})"
 

@@ -146,6 +146,10 @@ class PostgresDialect(Dialect):
         return f"ARRAY(SELECT sum(({literal})[leaf][k] ORDER BY i) FROM {terms} GROUP BY k ORDER BY k)"
 
     @override
+    def format_binding(self, name: str, value: str, body: str) -> str:
+        return f"(SELECT {body} FROM unnest(ARRAY[{value}]) AS {name}({name}))"
+
+    @override
     def format_exp(self, exponent: str) -> str:
         return f"(SELECT {_format_safe_exp('x')} FROM unnest(ARRAY[{exponent}]) AS exponent(x))"
 

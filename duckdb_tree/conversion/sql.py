@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from duckdb_tree.conversion.calibration_sql import Bound, format_bound, format_calibrated_scores, parse_bound
 from duckdb_tree.conversion.derived_sql import FeatureScopes
 from duckdb_tree.conversion.dialect import Dialect
 from duckdb_tree.conversion.duckdb_dialect import DuckDBDialect
@@ -25,20 +26,25 @@ _INDENT = "  "
 type _LeafFormatter = Callable[[int], str]  # from a leaf's node index to the SQL for its output
 
 
-def export_sql(model: Model, label: str | None = None, dialect: Any = None) -> str:
-    """Return SQL for the prediction or, if `label` is passed, for the probability of that class."""
-    return _format_model(model, label, _find_dialect(dialect))
+def export_sql(
+    model: Model, label: str | None = None, dialect: Any = None, bound: Any = None, coverage: Any = None
+) -> str:
+    """Return SQL for the prediction, for the probability of the class `label`, or for a `bound` of the interval."""
+    return _format_model(model, label, _find_dialect(dialect), parse_bound(bound, coverage, label))
 
 
-def export_grouped_sql(model_set: ModelSet, label: str | None = None, dialect: Any = None) -> str:
+def export_grouped_sql(
+    model_set: ModelSet, label: str | None = None, dialect: Any = None, bound: Any = None, coverage: Any = None
+) -> str:
     """As `export_sql`. The result is NULL for a row whose group has no model."""
     sql_dialect = _find_dialect(dialect)
+    interval_bound = parse_bound(bound, coverage, label)
     label = model_set.find_own_label(label)
 
     def format_group(model: Model) -> str:
         if label is not None and label not in model.classes:
             return sql_dialect.format_double(0.0)
-        return _format_model(model, label, sql_dialect)
+        return _format_model(model, label, sql_dialect, interval_bound)
 
     key_formatter = sql_dialect.predicate_formatter_class(
         model_set.key_column, strict=True, is_imported=False, missing_range=None
@@ -57,7 +63,9 @@ def _find_dialect(dialect: Any) -> Dialect:
     return _DIALECTS[name]
 
 
-def _format_model(model: Model, label: str | None, dialect: Dialect) -> str:
+def _format_model(model: Model, label: str | None, dialect: Dialect, bound: Bound | None = None) -> str:
+    if bound:
+        return format_bound(model, bound, dialect, lambda part: _format_model(part, None, dialect))
     class_index = 0 if model.is_regression and label is None else find_requested_class(model, label)
     features = list(model.features)
     scopes = FeatureScopes(features, dialect)
@@ -77,6 +85,15 @@ class _ModelFormatter:
 
     def format_output(self, class_index: int | None) -> str:
         """Return SQL for a class's probability, for the value if `class_index` is 0 in regression, or for the label."""
+        if not (calibration := self._model.probability_calibration):
+            return self._format_uncalibrated_output(class_index)
+        probabilities = list(map(self._format_uncalibrated_output, range(len(self._labels))))
+        scores = format_calibrated_scores(calibration, probabilities, self._dialect)
+        if class_index is None:
+            return self._dialect.format_best_label(scores, self._labels)
+        return self._dialect.format_softmax(scores, class_index)
+
+    def _format_uncalibrated_output(self, class_index: int | None) -> str:
         if isinstance(self._model.output, RawScores):
             return self._format_linked_scores(self._model.output, class_index)
         if class_index is not None:

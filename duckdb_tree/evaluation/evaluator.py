@@ -114,7 +114,8 @@ class ProbabilityEvaluator(LeafEvaluator):
 
 def _can_sum_by_leaf(model: Model) -> bool:
     is_plain_tree = model.tree_count == 1 and model.output == LEAF_MEAN
-    return is_plain_tree and len(model.classes) * model.nodes.node_count <= _MAX_LEAF_WEIGHT_COUNT
+    is_small = len(model.classes) * model.nodes.node_count <= _MAX_LEAF_WEIGHT_COUNT
+    return is_plain_tree and is_small and not model.has_calibrated_probabilities
 
 
 def find_positive_class(model: Model, label: str | None) -> int | None:

@@ -111,6 +111,7 @@ class RegressionMetrics:
         self._row_count = 0
         self._origin = 0.0
         self._baseline_squared_error = 0.0
+        self._interval_sums = np.zeros(3)  # of the weight, the covered weight, and the weighted width
         self._loss_sum = self._baseline_loss_sum = self._error = 0.0
         self._weight = self._squared_error = self._absolute_error = self._mean = self._sum_of_squares = 0.0
 
@@ -135,6 +136,12 @@ class RegressionMetrics:
         self._weight += batch_weight
         self._mean += delta * fraction
 
+    def add_intervals(self, targets: Targets, lower: Array, upper: Array) -> None:
+        """Add the float64 (row_count,) bounds of the rows of `add_batch`."""
+        actual, weights = targets
+        is_covered = (lower <= actual) & (actual <= upper)
+        self._interval_sums += weights.sum(), weights[is_covered].sum(), (weights * (upper - lower)).sum()
+
     def compute_metrics(self) -> dict[str, Any]:
         """Return the columns of METRICS_SCHEMA that apply."""
         if not self._row_count:
@@ -147,6 +154,10 @@ class RegressionMetrics:
             "loss": _divide_loss(self._loss_sum, self._weight),
             "bias": self._error / self._weight,
         }
+        interval_weight, covered_weight, width = self._interval_sums.tolist()
+        if interval_weight:
+            metrics["interval_coverage"] = covered_weight / interval_weight
+            metrics["interval_width"] = width / interval_weight
         if self._baseline is not None:
             metrics["baseline_loss"] = _divide_loss(self._baseline_loss_sum, self._weight)
         if self._prior is not None:

@@ -17,6 +17,7 @@ from duckdb_tree.evaluation.metrics import ClassificationMetrics, RegressionMetr
 from duckdb_tree.evaluation.schemas import EVALUATION_SCHEMA
 from duckdb_tree.evaluation.segments import SegmentedEvaluator
 from duckdb_tree.model.model import Model
+from duckdb_tree.prediction.intervals import IntervalPredictor
 from duckdb_tree.runtime.jit import Array
 
 
@@ -55,6 +56,8 @@ class _ClassificationEvaluator(ProbabilityEvaluator):
 class _RegressionEvaluator(LeafEvaluator):
     def __init__(self, model: Model, weight: Any) -> None:
         super().__init__(model, weight)
+        self._interval_predictor: IntervalPredictor | None = None
+        self._is_bound = False
         self._metrics = RegressionMetrics(
             model.compute_prior(), model.loss, model.output.compute_baseline_prediction(model)
         )
@@ -63,6 +66,10 @@ class _RegressionEvaluator(LeafEvaluator):
         predictor, targets, rows = self._prepare_chunk(chunk)
         values = predictor.predict_values(chunk)
         exposures = predictor.read_exposures(chunk)
+        if interval_predictor := self._get_interval_predictor(chunk):
+            lower, upper = interval_predictor.compute_intervals(chunk, values[:, 0])
+            with self._lock:
+                self._metrics.add_intervals(targets, lower[rows], upper[rows])
         with self._lock:
             self._metrics.add_batch(targets, values[rows], None if exposures is None else exposures[rows])
 
@@ -71,3 +78,10 @@ class _RegressionEvaluator(LeafEvaluator):
 
     def _add_leaves(self, targets: Targets, leaves: Array) -> None:
         self._metrics.add_batch(targets, self._model.nodes.take_outputs(leaves))
+
+    def _get_interval_predictor(self, chunk: Chunk) -> IntervalPredictor | None:
+        with self._reader_lock:
+            if not self._is_bound:
+                self._interval_predictor = IntervalPredictor.for_evaluation(self._model, chunk.get_fields())
+                self._is_bound = True
+        return self._interval_predictor

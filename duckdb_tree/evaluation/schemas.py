@@ -10,7 +10,7 @@ _CONFUSION_COUNTS = ("true_positives", "false_positives", "false_negatives", "tr
 METRICS_SCHEMA = pa.schema(
     {"row_count": pa.int64(), **dict.fromkeys(_METRICS, pa.float64()), "label": pa.string()}
     | dict.fromkeys(("brier_score", "calibration_error", "baseline_log_loss", "baseline_rmse"), pa.float64())
-    | dict.fromkeys(("loss", "baseline_loss", "bias"), pa.float64())
+    | dict.fromkeys(("loss", "baseline_loss", "bias", "interval_coverage", "interval_width"), pa.float64())
 )
 EVALUATION_SCHEMA = METRICS_SCHEMA.insert(0, pa.field("segment", pa.string()))
 FOLD_METRICS_SCHEMA = METRICS_SCHEMA.insert(0, pa.field("fold", pa.int32()))

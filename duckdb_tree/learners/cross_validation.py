@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from duckdb_tree.data.arrow import ArrowChunk
 from duckdb_tree.data.casts import canonicalize_label
 from duckdb_tree.data.column_roles import EXPOSURE, ORDER
 from duckdb_tree.data.column_types import Column
@@ -22,6 +23,7 @@ from duckdb_tree.learners.child_context import ChildContext
 from duckdb_tree.learners.registry import BATCH_LEARNERS, DEFAULT_KIND, FOLD_OPTIONS, LearnerSpec
 from duckdb_tree.model.model import Model
 from duckdb_tree.options import Options
+from duckdb_tree.prediction.intervals import IntervalPredictor
 from duckdb_tree.prediction.predictor import Predictor
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.jit import Array
@@ -182,12 +184,21 @@ def _evaluate_fold(
     ]
     if model.exposure_column:
         decoders.append(lambda rows: pa.array(dataset.auxiliary_values[EXPOSURE].take(rows)))
+    scale_decoders = {
+        column.name: _create_decoder(dataset, index_by_name[column.name]) for column in model.scale_columns
+    }
     features = [
         Column(item.name, "VARCHAR", True) if item.is_categorical else Column(item.name, item.sql_type)
         for item in model.features
     ]
     model = accept_decoded_numbers(replace(model, features=features))
     predictor = Predictor(model, create_chunk(model, [decode(rows[:0]) for decode in decoders], 0).get_fields())
+
+    def create_scale_chunk(indices: Array) -> ArrowChunk:
+        columns = {name: decode(indices) for name, decode in scale_decoders.items()}
+        return ArrowChunk(pa.record_batch(columns | {"__tree_padding": pa.nulls(len(indices))}).to_struct_array())
+
+    interval_predictor = IntervalPredictor.for_evaluation(model, create_scale_chunk(rows[:0]).get_fields())
 
     def evaluate_batch(batch: slice) -> None:
         indices = rows[batch].astype(np.int64)
@@ -196,6 +207,10 @@ def _evaluate_fold(
         if isinstance(metrics, RegressionMetrics):
             values = predictor.predict_values(chunk)
             exposures = predictor.read_exposures(chunk)
+            if interval_predictor:
+                intervals = interval_predictor.compute_intervals(create_scale_chunk(indices), values[:, 0])
+                with lock:
+                    metrics.add_intervals(Targets(statistics.target_values[indices], weights), *intervals)
             with lock:
                 metrics.add_batch(Targets(statistics.target_values[indices], weights), values, exposures)
         else:

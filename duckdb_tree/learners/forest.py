@@ -1,6 +1,8 @@
 """A random forest (Breiman, 2001): trees on bootstrap samples of one dataset, with features sampled at each node."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
@@ -9,9 +11,14 @@ import numpy as np
 
 from duckdb_tree.errors import Argument, TreeError
 from duckdb_tree.learners.base import DistributedLearner, RowSampler
+from duckdb_tree.learners.calibration.held_out import HeldOutRows, choose_sample_size, list_sample_features
+from duckdb_tree.learners.calibration.intervals import calibrate_intervals, widen_later_intervals
+from duckdb_tree.learners.calibration.latest_period import LatestPeriod
 from duckdb_tree.learners.cart import RECORDED_OPTIONS, create_grower, reject_local_tree_options
+from duckdb_tree.learners.child_context import ChildContext
 from duckdb_tree.learners.out_of_bag import SMOOTHING_GRID, OutOfBagEvaluator, compute_oob_score
 from duckdb_tree.limits import MAX_TREES
+from duckdb_tree.model.calibration import CALIBRATION_KEY, IntervalCalibration
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.tree import Tree, concatenate_trees
 from duckdb_tree.options import Options
@@ -36,6 +43,11 @@ _SMOOTHING_PER_LEAF_ROW = 16
 _MAX_NOISE_LEAF_ROWS = 32
 _MIN_LEAF_COUNT = 100
 _SMOOTHING_ROW_COUNT = 20_000  # the size of the sample on which a smoothing is selected
+
+# A smaller forest of the rows before the latest period shows how much wider the intervals of later rows must be.
+_TREES_PER_EARLY_TREE = 8
+_MIN_EARLY_TREES = 2
+_FIRST_EARLY_SAMPLE_ID = 1 << 40
 
 
 class BootstrapSampler(RowSampler, Protocol):
@@ -82,13 +94,17 @@ class ForestLearner(DistributedLearner[BootstrapSampler]):
             trainer.select_leaf_size()
         trainer.grow_trees(trainer.options.trees)
         smoothing = trainer.select_smoothing() if self.options.smoothing is None else self.options.smoothing
-        score = compute_oob_score(metadata, sampler.sum_oob_results(OutOfBagEvaluator.compute_score_sums, smoothing))
+        sample_fraction = choose_sample_size(metadata.binnings) / metadata.row_count
+        sums = sampler.sum_oob_results(OutOfBagEvaluator.compute_score_sums, smoothing, sample_fraction)
+        extra_info = {"out_of_bag": compute_oob_score(metadata, sums)}
+        if any(map(len, sums.held_out)):
+            calibration = trainer.calibrate_intervals(functools.reduce(operator.add, sums.held_out), smoothing)
+            extra_info[CALIBRATION_KEY] = calibration.format_info()
         options = replace(trainer.options, smoothing=smoothing)
         batches = trainer.batches
         sampler.store_oob_trees(0, [0], batches[0].split_trees()[0])  # releases the others
         nodes = concatenate_trees([batches.pop(0).apply_smoothing(smoothing) for _ in range(len(batches))])
         recorded = options.select_values((*RECORDED_OPTIONS, "trees", "features_per_split"))
-        extra_info = {"out_of_bag": score}
         model = build_model(kind="forest", metadata=metadata, nodes=nodes, options=recorded, extra_info=extra_info)
         return constrain_model(model, name_directions(options, metadata))
 
@@ -106,7 +122,7 @@ class _ForestTrainer:
         self.batches: list[Tree] = []  # each holds several unsmoothed trees
         self._tree_count = 0
 
-    def grow_trees(self, tree_count: int) -> None:
+    def grow_trees(self, tree_count: int, first_sample_id: int = 0) -> None:
         """Add trees until there are `tree_count`."""
         sampler = self._sampler
         metadata = self._metadata
@@ -118,7 +134,7 @@ class _ForestTrainer:
         tree_size = metadata.row_count * max(metadata.target.target_count // 32, 1)  # a node has a sum for each class
         batch_size = max(min(rows_per_batch // tree_size, 64), context.thread_count)
         for first_tree in range(self._tree_count, tree_count, batch_size):
-            sample_ids = np.arange(first_tree, min(first_tree + batch_size, tree_count))
+            sample_ids = first_sample_id + np.arange(first_tree, min(first_tree + batch_size, tree_count))
             root_sums = sampler.draw_samples(sample_ids.tolist())
             while not root_sums[:, -1].all():  # a tiny dataset can have empty samples
                 sample_ids[root_sums[:, -1] == 0] += MAX_TREES
@@ -161,6 +177,22 @@ class _ForestTrainer:
         losses = self._sampler.sum_oob_results(OutOfBagEvaluator.compute_smoothing_losses, row_fraction, limits)
         return float(SMOOTHING_GRID[losses[row_count >= SMOOTHING_GRID].argmin()])
 
+    def calibrate_intervals(self, oob_rows: HeldOutRows, smoothing: float) -> IntervalCalibration:
+        """This may replace the sampler's stored trees."""
+        metadata = self._metadata
+        features = list_sample_features(metadata)
+        calibration = calibrate_intervals(oob_rows, features, "identity", self._context)
+        period = LatestPeriod.from_metadata(metadata, self.options)
+        if not period:
+            return calibration
+        context = ChildContext(self._context, self._context.thread_count)
+        early_tree_count = max(self.options.trees // _TREES_PER_EARLY_TREE, _MIN_EARLY_TREES)
+        trainer = _ForestTrainer(self._sampler, metadata, replace(self.options, trees=early_tree_count), context)
+        trainer.grow_trees(early_tree_count, _FIRST_EARLY_SAMPLE_ID)
+        fraction = choose_sample_size(features) / metadata.row_count
+        rows = self._sampler.sum_oob_results(OutOfBagEvaluator.predict_latest_rows, period, smoothing, fraction)
+        return widen_later_intervals(calibration, rows, features, period.feature)
+
     def _restart_forest(self, min_leaf_rows: int) -> None:
         self.options = replace(self.options, min_leaf_rows=min_leaf_rows)
         self.batches = []
@@ -170,6 +202,7 @@ class _ForestTrainer:
 class LocalBootstrapSampler:
     def __init__(self, dataset: BinnedDataset, options: Options, context: ExecutionContext) -> None:
         self._dataset = dataset
+        self._options = options
         self._context = context
         self._splitter = HistogramSplitter(
             dataset, context, features_per_split=options.features_per_split, has_repeated_rows=True
@@ -180,7 +213,12 @@ class LocalBootstrapSampler:
 
     def draw_samples(self, sample_ids: Sequence[int]) -> Array:
         def draw_counts(sample_id: int) -> Array:
-            return draw_bootstrap_counts(self._row_seeds, sample_id, self._context)
+            counts = draw_bootstrap_counts(self._row_seeds, sample_id, self._context)
+            if sample_id >= _FIRST_EARLY_SAMPLE_ID:
+                period = LatestPeriod.from_metadata(self._dataset, self._options)
+                assert period
+                counts[period.select_rows(self._dataset)] = 0
+            return counts
 
         row_counts = self._context.parallel_map(draw_counts, sample_ids, self._cost_per_tree * len(sample_ids))
         sample = RowSample.from_counts(self._dataset, row_counts, self._context)

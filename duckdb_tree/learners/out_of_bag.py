@@ -1,6 +1,7 @@
 """Out-of-bag (OOB) evaluation of a forest: each row is predicted by the trees whose bootstrap sample excludes it.
 
-Results are integer sums over rows, so they do not depend on the order of the rows or on their division among machines.
+Results are integer sums, or samples by row hash, so they depend neither on the order of the rows nor on their division
+among machines.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,8 @@ import numpy as np
 
 from duckdb_tree.evaluation.metrics import compute_log_loss
 from duckdb_tree.evaluation.score_histogram import ScoreHistogram
+from duckdb_tree.learners.calibration.held_out import HeldOutRows, select_sampled_rows
+from duckdb_tree.learners.calibration.latest_period import LatestPeriod
 from duckdb_tree.limits import MAX_DEPTH
 from duckdb_tree.model.smoothing import ClassFrequencies, compute_step_factor, compute_uniform_fraction
 from duckdb_tree.model.tree import Tree
@@ -45,9 +48,10 @@ _CACHE_DTYPE = np.dtype([("node", "i4"), ("label", "i4"), ("mean", "f8"), ("esti
 class OutOfBagSums:
     totals: Array  # int64 (5,): the numbers of predicted rows and of correct ones, then the limbs of the loss
     scores: ScoreHistogram  # of the second of two classes
+    held_out: list[HeldOutRows]  # for regression, a sample of each partition
 
     def __add__(self, other: OutOfBagSums) -> OutOfBagSums:
-        return OutOfBagSums(self.totals + other.totals, self.scores + other.scores)
+        return OutOfBagSums(self.totals + other.totals, self.scores + other.scores, self.held_out + other.held_out)
 
 
 class OutOfBagEvaluator:
@@ -95,7 +99,7 @@ class OutOfBagEvaluator:
         _accumulate_losses(sums, sampled_rows, statistics, limits, losses)
         return losses
 
-    def compute_score_sums(self, smoothing: float) -> OutOfBagSums:
+    def compute_score_sums(self, smoothing: float, sample_fraction: float) -> OutOfBagSums:
         dataset = self._dataset
         output_count = self._target.target_count
         # For each row, the sum of its leaves' outputs, followed by the number of trees.
@@ -120,10 +124,15 @@ class OutOfBagEvaluator:
             cost = output_sums.size * len(routed_trees) / 2
             self._context.parallel_map_ranges(partial(add_outputs, routed_trees), dataset.row_count, cost)
             routed_trees.clear()  # before the next batch is allocated
-        sums = OutOfBagSums(np.zeros(5, np.int64), ScoreHistogram())
+        sums = OutOfBagSums(np.zeros(5, np.int64), ScoreHistogram(), [])
         labels = dataset.row_statistics.labels
         targets = dataset.row_statistics.target_values
         _accumulate_scores(output_sums, labels, targets, self._target.value_range, sums.totals)
+        if self._target.is_regression:
+            rows = select_sampled_rows(self._row_seeds, sample_fraction)
+            rows = rows[output_sums[rows, -1] > 0]
+            predictions = output_sums[rows, 0] / output_sums[rows, -1]
+            sums.held_out.append(HeldOutRows.from_dataset(dataset, rows, self._row_seeds, predictions))
         if output_count == 2:
             for start in range(0, dataset.row_count, _OUTPUTS_PER_BLOCK):
                 rows = start + output_sums[start : start + _OUTPUTS_PER_BLOCK, -1].nonzero()[0]
@@ -131,6 +140,15 @@ class OutOfBagEvaluator:
                     output_sums[rows, 1] / output_sums[rows, -1], labels[rows] == 1, np.ones(len(rows))
                 )
         return sums
+
+    def predict_latest_rows(self, period: LatestPeriod, smoothing: float, sample_fraction: float) -> HeldOutRows:
+        """Return a sample of the rows of `period`, which no stored tree was grown on."""
+        rows = select_sampled_rows(self._row_seeds, sample_fraction)
+        rows = rows[period.select_rows(self._dataset)[rows]]
+        values = [
+            tree.apply_smoothing(smoothing).value[self._router.find_leaves(tree, rows)] for _, tree in self._trees
+        ]
+        return HeldOutRows.from_dataset(self._dataset, rows, self._row_seeds, sum(values) / len(values))
 
     def _find_oob_indices(self, row_seeds: Array, sample_id: int) -> Array:
         counts = draw_bootstrap_counts(row_seeds, sample_id, self._context)

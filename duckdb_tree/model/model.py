@@ -1,12 +1,20 @@
 """The in-memory model. Learners and the node-table reader produce it, and everything else consumes it."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
+from duckdb_tree.data.column_types import Column
+from duckdb_tree.errors import TreeError
 from duckdb_tree.losses.base import Loss
+from duckdb_tree.model.calibration import (
+    CALIBRATION_KEY,
+    IntervalCalibration,
+    ProbabilityCalibration,
+    reject_invalid_calibration,
+)
 from duckdb_tree.model.float32 import find_rounding_range
 from duckdb_tree.model.naive_bayes import NaiveBayesLeaves
 from duckdb_tree.model.output import LEAF_MEAN, NaiveBayes, Output
@@ -41,6 +49,36 @@ class Model(ModelSignature):
     def loss(self) -> Loss:
         """What training minimized."""
         return self.output.create_loss(self)
+
+    @functools.cached_property
+    def interval_calibration(self) -> IntervalCalibration | None:
+        if not self.is_regression or CALIBRATION_KEY not in self.training_info:
+            return None
+        with reject_invalid_calibration():
+            return IntervalCalibration.parse_info(self.training_info[CALIBRATION_KEY], self.features)
+
+    @functools.cached_property
+    def probability_calibration(self) -> ProbabilityCalibration | None:
+        if not self.has_calibrated_probabilities:
+            return None
+        with reject_invalid_calibration():
+            return ProbabilityCalibration.parse_info(self.training_info[CALIBRATION_KEY], len(self.classes))
+
+    @property
+    def scale_columns(self) -> list[Column]:
+        names = self.interval_calibration.feature_names if self.interval_calibration else set()
+        return [column for column in self.features if column.name in names]
+
+    def require_intervals(self) -> IntervalCalibration:
+        self.require_regression()
+        if not self.interval_calibration:
+            reason = "the model has no calibration, which only forests and validated boosted trees get from training"
+            raise TreeError(reason, "pass it to tree_calibrate, with rows that it was not trained on")
+        return self.interval_calibration
+
+    def remove_calibration(self) -> Model:
+        info = {key: value for key, value in self.training_info.items() if key != CALIBRATION_KEY}
+        return replace(self, training_info=info)
 
     @property
     def is_imported(self) -> bool:

@@ -58,6 +58,10 @@ class ModelSet(ModelSignature):
         split_features = self.all_nodes.feature
         return np.unique(split_features[split_features >= 0]).astype(np.int64)
 
+    @functools.cached_property
+    def scale_columns(self) -> list[Column]:
+        return list(dict.fromkeys(column for model in self.models for column in model.scale_columns))
+
     @property
     def key_texts(self) -> list[str]:
         return [key for key in self.keys if key is not None]

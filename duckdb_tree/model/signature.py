@@ -13,6 +13,7 @@ from duckdb_tree.data.casts import canonicalize_label
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.errors import TreeError, format_list
 from duckdb_tree.features.base import Feature, list_all_sources
+from duckdb_tree.model.calibration import CALIBRATION_KEY
 from duckdb_tree.model.kinds import KINDS, KindSpec
 from duckdb_tree.runtime.jit import Array
 
@@ -43,6 +44,20 @@ class ModelSignature(ABC):
     def has_derived_features(self) -> bool:
         """Whether prediction reads any."""
         return any(isinstance(column, Feature) for column in self.used_columns)
+
+    @property
+    def has_calibrated_probabilities(self) -> bool:
+        return bool(self.classes) and CALIBRATION_KEY in self.training_info
+
+    @property
+    @abstractmethod
+    def scale_columns(self) -> list[Column]:
+        """The features that the width of an interval depends on."""
+
+    @property
+    def interval_sources(self) -> list[Column]:
+        """The columns that a row must have for an interval, besides `input_columns`."""
+        return [column for column in list_all_sources(self.scale_columns) if column not in self.input_columns]
 
     @property
     def used_sources(self) -> list[Column]:
@@ -113,6 +128,10 @@ class ModelSignature(ABC):
     def require_classifier(self) -> None:
         if self.is_regression:
             raise TreeError("a regression model has no classes or probabilities", "use predict, without a label")
+
+    def require_regression(self) -> None:
+        if not self.is_regression:
+            raise TreeError("a classifier has no intervals", "use predict_proba, or train with task := 'regression'")
 
     def find_class_index(self, label: str) -> int:
         """Return the index of the class that a label of any SQL type denotes, such as '1.0' for the class '1'."""

@@ -11,10 +11,11 @@ from duckdb_tree.model.model import Model
 from duckdb_tree.model.model_set import ModelSet
 from duckdb_tree.model.tree import Tree
 from duckdb_tree.prediction.boosting import CompiledScores
+from duckdb_tree.prediction.class_entries import ClassEntries
 from duckdb_tree.prediction.group_router import NO_GROUP, GroupRouter, KeyLookup
 from duckdb_tree.prediction.grouped_features import GroupedFeaturePlan
 from duckdb_tree.prediction.grouped_traversal import GROUP_DTYPE, CompiledGroups, run_grouped_prediction
-from duckdb_tree.prediction.predictor import ClassEntries, Predictor
+from duckdb_tree.prediction.predictor import Predictor
 from duckdb_tree.prediction.traversal import BITMASK, TERMINAL, PredictionOutputs, PredictionScratch
 from duckdb_tree.runtime.jit import Array
 
@@ -58,7 +59,7 @@ class GroupedPredictor(Predictor):
         self._run_kernel(chunk, leaves=leaves.ravel())
         return leaves
 
-    def predict_class_entries(self, chunk: Chunk) -> ClassEntries:
+    def _predict_uncalibrated_entries(self, chunk: Chunk) -> ClassEntries:
         size = len(chunk) * self._output_count
         outputs = self._run_kernel(chunk, classes=np.empty(size, np.uint32), values=np.empty(size))
         lengths = self.compiled_groups.groups["output_count"][self.find_groups(chunk)]

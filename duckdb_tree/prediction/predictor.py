@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from duckdb_tree.model.model import Model
 from duckdb_tree.model.signature import ModelSignature
 from duckdb_tree.prediction.bitmap_planner import plan_bitmap_traversal
 from duckdb_tree.prediction.bitmap_traversal import BitmapPlan, bind_bitmap_kernel
+from duckdb_tree.prediction.class_entries import ClassEntries, ProbabilityCalibrator
 from duckdb_tree.prediction.compiler import compile_model
 from duckdb_tree.prediction.grouped_traversal import CompiledGroups
 from duckdb_tree.prediction.traversal import BitmapKernel, PredictionOutputs, PredictionScratch, run_prediction
@@ -27,14 +27,6 @@ _TILE_SIZE = 256
 _INPUT_PADDING = 8
 _NO_BITMAP_KERNEL = BitmapKernel(_TILE_SIZE + 1, 0, np.empty(0, np.uint8), np.empty(0, np.int64))
 _NO_OUTPUTS = PredictionOutputs._make(np.empty(0, dtype) for dtype in ("u4", "u4", "u4", "f8", "i8"))
-
-
-class ClassEntries(NamedTuple):
-    """The probability of each class of each row's group."""
-
-    offsets: Array  # int32 (row_count + 1,): each row's range of entries
-    classes: Array  # integer (entry_count,)
-    probabilities: Array  # float64 (entry_count,)
 
 
 class Predictor:
@@ -125,6 +117,8 @@ class Predictor:
 
     def predict_classes(self, chunk: Chunk) -> Array:
         """Return uint32 (row_count,) class indices."""
+        if self._calibrator:
+            return self.predict_class_entries(chunk).find_best_classes()
         return self._run_kernel(chunk, classes=np.empty(len(chunk), np.uint32)).classes
 
     def predict_values(self, chunk: Chunk) -> Array:
@@ -132,26 +126,30 @@ class Predictor:
 
         The values include the rows' exposures, which the kernel does not read.
         """
-        values = self._run_kernel(chunk, values=np.empty(len(chunk) * self._output_count)).values
-        if (exposures := self.read_exposures(chunk)) is not None:
-            values *= exposures
-        return values.reshape(-1, self._output_count)
+        if self._calibrator:
+            return self.predict_class_entries(chunk).probabilities.reshape(-1, self._output_count)
+        return self._predict_uncalibrated_values(chunk)
 
     def predict_classes_and_values(self, chunk: Chunk) -> tuple[Array, Array]:
         """Return the results of `predict_classes` and `predict_values`, from one traversal."""
+        if self._calibrator:
+            values = self.predict_values(chunk)
+            return values.argmax(axis=1).astype(np.uint32), values
         classes = np.empty(len(chunk), np.uint32)
         values = np.empty((len(chunk), self._output_count))
         self._run_kernel(chunk, classes=classes, values=values.ravel())
         return classes, values
 
     def predict_class_entries(self, chunk: Chunk) -> ClassEntries:
-        probabilities = self.predict_values(chunk)
-        class_count = probabilities.shape[1]
-        offsets = np.arange(0, probabilities.size + 1, class_count, dtype=np.int32)
-        return ClassEntries(offsets, np.tile(np.arange(class_count), len(chunk)), probabilities.ravel())
+        entries = self._predict_uncalibrated_entries(chunk)
+        if self._calibrator:
+            return self._calibrator.calibrate_entries(entries, self.find_groups(chunk))
+        return entries
 
     def predict_class_probability(self, chunk: Chunk, class_indices: Array) -> Array:
         """Return the float64 (row_count,) probabilities of the uint32 (row_count,) `class_indices`."""
+        if self._calibrator:
+            return self.predict_class_entries(chunk).take_probabilities(class_indices)
         return self._run_kernel(chunk, requested_classes=class_indices, values=np.empty(len(chunk))).values
 
     def find_likelihood_entries(self, chunk: Chunk) -> Array:
@@ -159,6 +157,19 @@ class Predictor:
         entries = np.full((len(chunk), len(self._column_views)), -1)
         self._run_kernel(chunk, likelihood_entries=entries.ravel())
         return entries
+
+    @functools.cached_property
+    def _calibrator(self) -> ProbabilityCalibrator | None:
+        return ProbabilityCalibrator(self.group_models) if self.signature.has_calibrated_probabilities else None
+
+    def _predict_uncalibrated_values(self, chunk: Chunk) -> Array:
+        values = self._run_kernel(chunk, values=np.empty(len(chunk) * self._output_count)).values
+        if (exposures := self.read_exposures(chunk)) is not None:
+            values *= exposures
+        return values.reshape(-1, self._output_count)
+
+    def _predict_uncalibrated_entries(self, chunk: Chunk) -> ClassEntries:
+        return ClassEntries.from_matrix(self._predict_uncalibrated_values(chunk))
 
     def _bind_chunk(self, chunk: Chunk, column_views: Array) -> None:
         self.binding.check_chunk(chunk)

@@ -11,6 +11,7 @@ import pyarrow as pa
 from duckdb_tree.features.base import Feature, is_learned, list_all_sources
 from duckdb_tree.features.lists import ListElements
 from duckdb_tree.features.words import Words
+from duckdb_tree.model.calibration import list_scale_features
 from duckdb_tree.model.conditions import format_conditions
 from duckdb_tree.model.feature_summary import SUMMARY_KEY
 from duckdb_tree.model.model import Model
@@ -41,7 +42,8 @@ def build_model(
     assert metadata.target
     binnings = metadata.binnings
     substitute_names = _select_drift_substitutes(nodes, binnings)
-    nodes, binnings = _remove_unused_derived_features(nodes, binnings, substitute_names)
+    kept_names = substitute_names | list_scale_features(extra_info or {})
+    nodes, binnings = _remove_unused_derived_features(nodes, binnings, kept_names)
     features = [binning.column for binning in binnings]
     categories = [binning.categories for binning in binnings]
     if conditions is None:

@@ -10,6 +10,7 @@ from psycopg import sql
 from duckdb_tree.data.literals import format_text_literal
 from duckdb_tree.interfaces.cli.main import main
 from tests.support.boosted import CLASSES_BY_LINK, create_boosted_model
+from tests.support.calibration import create_noisy_tables
 from tests.support.exports import create_probe_table
 from tests.support.postgres import connect_to_new_server, find_server_directory
 from tests.support.sql import (
@@ -313,3 +314,19 @@ def test_output_settings_do_not_change_a_category(
     copy_table(connection, postgres, "probes")
     postgres.execute(f"SET extra_float_digits = {extra_float_digits}; SET IntervalStyle = sql_standard")
     assert_postgres_matches_predictions(connection, postgres, source="probes")
+
+
+def test_bounds_and_calibrated_probabilities(connection, postgres):
+    create_noisy_tables(connection, 300, 1000)
+    copy_table(connection, postgres)
+    for target in "y", "c":
+        connection.execute(f"CREATE OR REPLACE TABLE base AS FROM train_forest('t', '{target}', trees := 3)")
+        connection.execute(f"CREATE TABLE {target}_model AS FROM tree_calibrate('base', 'new_rows')")
+    call_by_arguments = {
+        "'y_model', bound := 'lower'": "predict_interval('y_model', t).lower",
+        "'c_model', 'a'": "predict_proba('c_model', t, 'a')",
+    }
+    for arguments, call in call_by_arguments.items():
+        expression = fetch_value(connection, f"SELECT tree_sql({arguments}, dialect := 'postgres')")
+        expected = fetch_column(connection, f"SELECT {call} FROM t")
+        assert evaluate_expression(postgres, expression) == pytest.approx(expected, rel=1e-12)

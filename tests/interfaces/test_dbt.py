@@ -63,8 +63,21 @@ models:
       - duckdb_tree.tree_drift:
           name: boosted_drift_without_features
           arguments: {rows: "source('files', 'by_call')", at_most: -1, exclude: [amount, small, flag, city, joined]}
+  - name: calibrated
+    data_tests:
+      - duckdb_tree.tree_interval_coverage:
+          name: all_rows_coverage
+          arguments: {rows: "ref('amounts')", target: y, coverage: 0.9}
+      - duckdb_tree.tree_interval_coverage:
+          name: extreme_rows_coverage
+          arguments: {rows: "ref('amounts')", target: y, held_out: y > 0.99}
 """,
     "absent.sql": "from train_tree({{ duckdb_tree.tree_table(source('files', 'absent')) }}, 'y')",
+    "amounts.sql": "select i % 2 as x, sin(i) as y from range(500) r(i)",
+    "calibrated.sql": """
+with amounts as (from {{ ref('amounts') }}), tree as (from train_tree('amounts', 'y'))
+from tree_calibrate('tree', 'amounts')
+""",
     "boosted.sql": """
 from train_boosted_trees({{ duckdb_tree.tree_table(source('files', 'by_path')) }}, 'y', trees := 5)
 """,
@@ -208,7 +221,7 @@ def test_git_package_gates_models_and_reads_external_sources(project, connection
         project,
         ["deps"],
         ["compile", "--select", "absent"],
-        ["build", "--select", "+churn_scores", "boosted+"],
+        ["build", "--select", "+churn_scores", "boosted+", "+calibrated"],
         ["build", "--select", "+churn_scores", "--vars", "{customer_count: 9000, min_auc: 0.99}"],
     )
     names = "churn_candidate_min_auc", "churn_model", "churn_model_max_drift", "churn_scores"
@@ -216,6 +229,7 @@ def test_git_package_gates_models_and_reads_external_sources(project, connection
     assert [failed_build[name] for name in names] == ["fail", "skipped", "skipped", "skipped"]
     assert drifted_build["boosted_drift_without_features"] == "pass"
     assert [drifted_build["boosted_accuracy"], drifted_build["boosted_drift"]] == ["pass", "pass"]
+    assert [drifted_build["all_rows_coverage"], drifted_build["extreme_rows_coverage"]] == ["pass", "fail"]
     assert compiled == {"absent": "success"}
 
     connection.execute("CREATE TABLE m AS FROM train_boosted_trees('t', 'y', trees := 5)")

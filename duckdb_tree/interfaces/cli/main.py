@@ -12,7 +12,7 @@ import duckdb
 
 import duckdb_tree
 from duckdb_tree.errors import TreeError, format_error
-from duckdb_tree.interfaces.cli.commands import compile, evaluate, export, predict, run, serve, train
+from duckdb_tree.interfaces.cli.commands import calibrate, compile, evaluate, export, predict, run, serve, train
 from duckdb_tree.interfaces.cli.messages import CommandError
 
 _SIGINT_EXIT_CODE = 130
@@ -60,6 +60,6 @@ def _create_parser() -> argparse.ArgumentParser:
     parser = _OneLineErrorParser(prog="duckdb-tree", description=duckdb_tree.__doc__)
     parser.add_argument("--version", action="version", version=f"%(prog)s {duckdb_tree.__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (compile, evaluate, export, predict, run, serve, train):
+    for command in (calibrate, compile, evaluate, export, predict, run, serve, train):
         command.add_parser(subparsers)
     return parser

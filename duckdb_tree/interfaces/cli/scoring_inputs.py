@@ -10,6 +10,7 @@ import duckdb
 from duckdb_tree.data.column_matching import fold_case
 from duckdb_tree.data.column_types import Column, TypeCategory
 from duckdb_tree.errors import TreeError
+from duckdb_tree.features.base import list_all_sources
 from duckdb_tree.interfaces.cli.csv_files import TypeChooser
 from duckdb_tree.interfaces.cli.file_formats import is_parquet
 from duckdb_tree.interfaces.cli.inputs import add_data_arguments, create_data_view
@@ -30,10 +31,13 @@ def create_scoring_inputs(
     choose_other_type: TypeChooser,
     *,
     needs_target: bool = False,
+    needs_all_features: bool = False,
 ) -> None:
     """Create the table `model` and the view `data`. `choose_other_type` gets the CSV columns that the model ignores."""
     model = _load_model(connection, arguments.model)
     columns = list(zip(model.input_columns, model.input_categories, strict=True))
+    other_columns = list_all_sources(model.features) if needs_all_features else model.interval_sources
+    columns += [(column, []) for column in other_columns if column not in model.input_columns]
     if needs_target:
         columns.append((model.target, model.classes))
     column_by_name = {fold_case(column.name): (column, categories) for column, categories in columns}

@@ -1,4 +1,4 @@
-"""DoExchange on the path [function, model] or [function, model, label]: scoring without a SQL query per batch."""
+"""DoExchange on the path [function, model] or [function, model, argument]: scoring without a query per batch."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -16,7 +16,8 @@ from duckdb_tree.interfaces.flight.database import Cursor
 from duckdb_tree.interfaces.flight.session_manager import SessionManager
 from duckdb_tree.interfaces.sql.model_cache import ModelKey
 from duckdb_tree.interfaces.sql.model_tasks import ModelTask
-from duckdb_tree.interfaces.sql.result_types import PROBABILITIES_TYPE
+from duckdb_tree.interfaces.sql.result_types import INTERVAL_TYPE, PROBABILITIES_TYPE
+from duckdb_tree.model.calibration import parse_coverage
 from duckdb_tree.runtime.context import ExecutionContext
 
 _SETTINGS_QUERY = "SELECT system.main.current_setting('TimeZone'), system.main.current_setting('threads')"
@@ -87,6 +88,18 @@ class ProbabilityPredictor(BatchPredictor):
         if self._label.is_valid:
             return self._task.predict_probability(chunk, pa.repeat(self._label, len(chunk)))
         return self._task.predict_probabilities(chunk)
+
+
+class IntervalBatchPredictor(BatchPredictor):
+    field = pa.field("interval", INTERVAL_TYPE)
+
+    def __init__(self, cursor: Cursor, model_name: str, coverage: str | None = None) -> None:
+        super().__init__(cursor, model_name)
+        self._coverage = parse_coverage(coverage)
+        self._used_names |= {fold_case(column.name) for column in self._model.interval_sources}
+
+    def _predict_chunk(self, chunk: ArrowChunk) -> pa.Array:
+        return self._task.predict_intervals(chunk, pa.repeat(self._coverage, len(chunk)))
 
 
 class ExplanationPredictor(BatchPredictor):

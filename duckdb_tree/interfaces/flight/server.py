@@ -21,6 +21,7 @@ from duckdb_tree.interfaces.flight.leases import LeaseCache
 from duckdb_tree.interfaces.flight.limits import ServerLimits
 from duckdb_tree.interfaces.flight.predict_exchange import (
     ExplanationPredictor,
+    IntervalBatchPredictor,
     LabelPredictor,
     ProbabilityPredictor,
     run_predict_exchange,
@@ -42,11 +43,12 @@ _EXCHANGES = {
     "predict": _Exchange(partial(run_predict_exchange, LabelPredictor), path_lengths=(2,)),
     "predict_proba": _Exchange(partial(run_predict_exchange, ProbabilityPredictor), path_lengths=(2, 3)),
     "predict_explain": _Exchange(partial(run_predict_exchange, ExplanationPredictor), path_lengths=(2, 3)),
+    "predict_interval": _Exchange(partial(run_predict_exchange, IntervalBatchPredictor), path_lengths=(2, 3)),
     "learn": _Exchange(run_learn_exchange, path_lengths=(2,)),
 }
 _EXCHANGE_PATH_HINT = (
-    "use ['predict', model], ['predict_proba', model], ['predict_explain', model] or ['learn', model]; "
-    "the second and third also take a label"
+    "use ['predict', model], ['predict_proba', model], ['predict_explain', model], ['predict_interval', model] or "
+    "['learn', model]; the second and third also take a label, and the fourth a coverage"
 )
 
 

@@ -12,6 +12,7 @@ from duckdb_tree.model.model import Model
 from duckdb_tree.model.model_set import ModelSet
 from duckdb_tree.model.signature import ModelSignature
 from duckdb_tree.prediction.grouped import GroupedPredictor
+from duckdb_tree.prediction.intervals import IntervalPredictor
 from duckdb_tree.prediction.predictor import Predictor
 
 MAX_CACHE_BYTES = 1 << 30  # by an estimate that admits every default forest of a few classes
@@ -33,6 +34,7 @@ class LoadedModel:
         # An upper estimate: a node table is larger than its Model and predictor, except for their dense outputs.
         self.byte_count = table_byte_count + self.bind_function(_count_output_bytes, _count_grouped_output_bytes)()
         self._last_predictor: tuple[list[Field], Predictor] | None = None
+        self._last_interval_predictor: tuple[list[Field], IntervalPredictor] | None = None
         self._last_explainer: Explainer | None = None
 
     def bind_function[**Parameters, Result](
@@ -53,6 +55,12 @@ class LoadedModel:
         predictor = self.bind_function(Predictor, GroupedPredictor)(fields)
         self._last_predictor = fields, predictor
         return predictor
+
+    def get_interval_predictor(self, fields: list[Field]) -> IntervalPredictor:
+        last_predictor = self._last_interval_predictor
+        if last_predictor is None or last_predictor[0] != fields:
+            self._last_interval_predictor = last_predictor = fields, IntervalPredictor(self._model, fields)
+        return last_predictor[1]
 
     def get_explainer(self, fields: list[Field]) -> Explainer:
         predictor = self.get_predictor(fields)

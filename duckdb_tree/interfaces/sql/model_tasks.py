@@ -19,8 +19,10 @@ from duckdb_tree.inspection.svg import export_svg
 from duckdb_tree.inspection.text import export_text
 from duckdb_tree.interfaces.sql import model_cache
 from duckdb_tree.interfaces.sql.model_cache import LoadedModel, ModelKey
-from duckdb_tree.interfaces.sql.result_types import PREDICTION_TYPE
+from duckdb_tree.interfaces.sql.result_types import INTERVAL_TYPE, PREDICTION_TYPE
+from duckdb_tree.model.calibration import create_coverage_error
 from duckdb_tree.model.node_table.reader import NodeTableReader
+from duckdb_tree.prediction.intervals import IntervalPredictor
 from duckdb_tree.prediction.predictor import Predictor
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.jit import Array
@@ -46,6 +48,7 @@ class ModelTask:
         self._error: TreeError | None = None
         self._lock = threading.RLock()
         self._predictors: dict[type, Predictor] = {}
+        self._interval_predictors: dict[type, IntervalPredictor] = {}
         self._explainer: Explainer | None = None
 
     @property
@@ -118,6 +121,18 @@ class ModelTask:
         if is_unmodeled is not None:
             null_mask = is_unmodeled if null_mask is None else null_mask | is_unmodeled
         return pa.array(predictor.predict_class_probability(chunk, requested_classes), mask=null_mask)
+
+    def predict_intervals(self, chunk: Chunk, coverages: pa.Array) -> pa.Array:
+        """Return an array of INTERVAL_TYPE, with NULL where the prediction is."""
+        if coverages.null_count:
+            raise create_coverage_error("text that is not a number")
+        with self._lock:
+            if type(chunk) not in self._interval_predictors:
+                self._interval_predictors[type(chunk)] = self.load_model().get_interval_predictor(chunk.get_fields())
+        predictions = self.get_predictor(chunk).predict_values(chunk)[:, 0]
+        intervals = self._interval_predictors[type(chunk)].compute_intervals(chunk, predictions, coverages.to_numpy())
+        mask = pa.array(np.isnan(intervals.lower))
+        return pa.StructArray.from_arrays(list(map(pa.array, intervals)), type=INTERVAL_TYPE, mask=mask)
 
     def explain_chunk(
         self, chunk: ArrowChunk, label: RowArgument, method: RowArgument = None, top_k: RowArgument = None

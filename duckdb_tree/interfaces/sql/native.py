@@ -103,7 +103,7 @@ def _predict_chunk(name: str, function_info: int, chunk: int, output: int) -> No
         return
     with jobs.use_job(job_id := int(job_ids[0])) as job:
         signature = job.task.load_model().signature
-        if signature.has_derived_features or signature.exposure_column:
+        if signature.has_derived_features or signature.exposure_column or signature.has_calibrated_probabilities:
             _predict_in_python(job, name, chunk, output)
             return
         kernel_address, arguments_address, references = prepare_kernel(job, _OUTPUT_KIND_BY_NAME[name], chunk)
@@ -117,7 +117,7 @@ def _predict_chunk(name: str, function_info: int, chunk: int, output: int) -> No
 
 
 def _predict_in_python(job: jobs.Job, name: str, chunk: int, output: int) -> None:
-    """For derived features and exposures. Unlike the Python UDF, it converts only the former's sources to Arrow."""
+    """For what the kernel cannot compute. Unlike the Python UDF, it converts only the sources of derived features."""
     from duckdb_tree.interfaces.sql.vectors import VectorChunk
 
     rows = VectorChunk(api.data_chunk_get_vector(chunk, 1), api.data_chunk_get_size(chunk))

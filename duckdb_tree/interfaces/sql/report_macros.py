@@ -22,6 +22,8 @@ def _format_signature(spec: ReportSpec) -> str:
 
 def _format_query(spec: ReportSpec) -> str:
     """The job's rows have a column `group_key` if the model has one, which the EXCLUDE clauses keep."""
+    if spec.returns_model:
+        return _format_model_query(spec)
     query = f"""SELECT * EXCLUDE (__tree_result, __tree_null_row), __tree_result.* {_format_casts(spec)}
         FROM (
             SELECT * EXCLUDE (__tree_job_id, __tree_row_index),
@@ -33,6 +35,21 @@ def _format_query(spec: ReportSpec) -> str:
     other_names = [name for name in ("group_key", *spec.schema.names) if name != column.name]
     pattern = f"CASE WHEN {column.parameter_name} IS NULL THEN '(?i)^({'|'.join(other_names)})$' ELSE '.' END"
     return f"SELECT COLUMNS({pattern}) FROM ({query})"
+
+
+def _format_model_query(spec: ReportSpec) -> str:
+    """The cast converts `prediction`, and drops the columns that the model lacks, except `value` in format 1."""
+    return f"""SELECT * EXCLUDE (__tree_result, __tree_null_row), __tree_result.*
+        FROM (
+            SELECT * EXCLUDE (__tree_job_id, __tree_row_index), cast_to_type(
+                system.main.{spec.fetch_udf_name}(__tree_job_id, __tree_row_index),
+                (
+                    SELECT struct_pack(*COLUMNS('(?i)^({"|".join(spec.schema.names)})$'))
+                    FROM (FROM __tree_read_source(model) UNION ALL BY NAME SELECT NULL::DOUBLE AS value) LIMIT 0
+                )
+            ) AS __tree_result
+            FROM {_format_job(spec)}
+        )"""
 
 
 def _format_job(spec: ReportSpec) -> str:

@@ -10,9 +10,10 @@ from duckdb_tree.interfaces.sql.grouped_tasks import GroupedLeafTask, GroupedRow
 from duckdb_tree.interfaces.sql.jobs import CallbackTask, Task
 from duckdb_tree.interfaces.sql.reports import GroupLabel, ReportSpec, find_report, load_factory
 from duckdb_tree.interfaces.sql.tasks import Call
+from duckdb_tree.model.calibration import CALIBRATION_KEY
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.model_set import ModelSet
-from duckdb_tree.model.node_table.writer import write_node_table
+from duckdb_tree.model.node_table.writer import LazyNodeTable, write_node_table
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.training.pruning.pruner import prune_model
 
@@ -30,10 +31,24 @@ def create_pruned_node_table(model: Model, **arguments: Any) -> pa.Table:
     return write_node_table(prune_model(model, **arguments))
 
 
+class _PaddedNodeTable(LazyNodeTable):
+    """It has NULLs in the columns of `schema` that belong to other kinds of model."""
+
+    def __init__(self, model: Model, schema: pa.Schema) -> None:
+        super().__init__(model)
+        self._schema = schema
+
+    def slice(self, offset: int, length: int) -> pa.Table:
+        return pa.concat_tables([self._schema.empty_table(), super().slice(offset, length)], promote_options="default")
+
+
 def _create_task(model: Model, spec: ReportSpec, arguments: Arguments, context: ExecutionContext) -> Task:
     factory = load_factory(spec.factory_path)
     if spec.takes_context:
         arguments = arguments | {"context": context}
+    if spec.returns_model:
+        task = factory(model, **arguments)
+        return CallbackTask(task.append_chunk, lambda: _PaddedNodeTable(task.compute_result(), spec.schema))
     if spec.takes_source:
         return factory(model, **arguments)
     return CallbackTask(_reject_chunk, lambda: factory(model, **arguments))
@@ -49,7 +64,8 @@ def _create_grouped_task(
 
     if _can_share_traversal(model_set, spec, arguments):
         return GroupedLeafTask(model_set, arguments_by_group, create_task, context, arguments["weight"])
-    task = GroupedRowTask(model_set, arguments_by_group, create_task, context, needs_rows=spec.takes_source)
+    needs_rows = spec.takes_source and not spec.returns_model
+    task = GroupedRowTask(model_set, arguments_by_group, create_task, context, needs_rows=needs_rows)
     if spec.key_factory_path and len(model_set.keys) > 1:  # a single group needs no group column
         task.ungrouped_task = load_factory(spec.key_factory_path)(model_set, **arguments)
     return task
@@ -58,7 +74,9 @@ def _create_grouped_task(
 def _can_share_traversal(model_set: ModelSet, spec: ReportSpec, arguments: Arguments) -> bool:
     is_ensemble = bool(model_set.kind_spec.tree_count_path)
     needs_rows = any(item.needs_rows and isinstance(arguments[item.name], str) for item in spec.parameters)
-    return spec.takes_leaves and not needs_rows and not is_ensemble
+    if is_ensemble or needs_rows or not spec.takes_leaves:
+        return False
+    return not any(CALIBRATION_KEY in model.training_info for model in model_set.models)
 
 
 def _assign_group_arguments(model_set: ModelSet, spec: ReportSpec, arguments: Arguments) -> dict[int, Arguments]:

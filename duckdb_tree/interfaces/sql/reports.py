@@ -13,7 +13,7 @@ import pyarrow as pa
 from duckdb_tree.errors import InternalFunctionError
 from duckdb_tree.evaluation.schemas import CONFUSION_SCHEMA, DRIFT_SCHEMA, EVALUATION_SCHEMA, THRESHOLD_SCHEMA
 from duckdb_tree.inspection.schemas import IMPORTANCE_SCHEMA, PARTIAL_DEPENDENCE_SCHEMA, RULES_SCHEMA
-from duckdb_tree.model.node_table.schema import NODE_SCHEMA
+from duckdb_tree.model.node_table.schema import FULL_NODE_SCHEMA, NODE_SCHEMA
 
 
 class Parameter(NamedTuple):
@@ -56,6 +56,8 @@ class ReportSpec(NamedTuple):
     source_column: ParameterColumn | None = None  # text that the macro casts to the type of the argument's column
     group_label: GroupLabel = GroupLabel.SELECTS_GROUPS
     takes_leaves: bool = False  # its Task is a LeafEvaluator, so one traversal can serve all groups
+    # Its Task returns a Model. The result is a node table with the columns of `model`, and so has every group.
+    returns_model: bool = False
     # A factory that takes the ModelSet instead. Its Task gets all rows, and its result comes first, under the key NULL.
     key_factory_path: str | None = None
 
@@ -131,6 +133,14 @@ REPORTS = (
         takes_context=True,
         source_column=ParameterColumn("value", "feature"),
         group_label=GroupLabel.REQUIRED,
+    ),
+    ReportSpec(
+        "tree_calibrate",
+        "learners.calibration.source:SourceCalibrator",
+        FULL_NODE_SCHEMA,
+        (_WEIGHT,),
+        takes_context=True,
+        returns_model=True,
     ),
     ReportSpec(
         "tree_prune",

@@ -25,6 +25,7 @@ ROW_TYPE_BY_FETCH_UDF = {
 
 # Each prediction in three types, of which the `predict` macro takes the one that it can cast fastest.
 PREDICTION_TYPE = pa.struct({"text": pa.string(), "integer": pa.int64(), "double": pa.float64()})
+INTERVAL_TYPE = pa.struct({"lower": pa.float64(), "upper": pa.float64()})
 PROBABILITIES_TYPE = pa.map_(pa.string(), pa.float64())
 LABEL, PROBABILITY, PROBABILITIES = range(3)  # the kinds of output of the prediction functions
 

@@ -16,6 +16,7 @@ from duckdb_tree.inspection.schemas import EXPLANATION_TYPE
 from duckdb_tree.interfaces.sql import jobs
 from duckdb_tree.interfaces.sql.jobs import Job, use_job
 from duckdb_tree.interfaces.sql.result_types import (
+    INTERVAL_TYPE,
     PREDICTION_TYPE,
     PROBABILITIES_TYPE,
     ROW_TYPE_BY_FETCH_UDF,
@@ -218,6 +219,7 @@ UDFS = {
     "__tree_predict": _create_row_udf("predict_labels", PREDICTION_TYPE),
     "__tree_predict_probabilities": _create_row_udf("predict_probabilities", PROBABILITIES_TYPE),
     "__tree_predict_probability": _create_row_udf("predict_probability", pa.float64(), _VARCHAR),
+    "__tree_predict_interval": _create_row_udf("predict_intervals", INTERVAL_TYPE, pa.float64()),
     "__tree_explain": _create_job_udf(_explain_rows, EXPLANATION_TYPE, _ANY, _VARCHAR, _VARCHAR, _VARCHAR),
     "__tree_export_text": _create_job_udf(_export_texts, _VARCHAR, _ANY),
     "__tree_fetch_group_key": _create_job_udf(_fetch_group_keys, _VARCHAR, _BIGINT),

@@ -60,6 +60,7 @@ _OTHER_CALLS = (
     "FROM tree_cross_validate('t', 'y', folds := 2, max_bins := 1000, algorithm := 'bitmap')",
     "WITH e AS (FROM train_forest('t', 'y', trees := 20, max_depth := 6)) SELECT predict('e', t) FROM t",  # by bitmaps
     "WITH g AS (FROM train_tree('t', 'y', group_by := 'c')) SELECT predict('g', t), predict_explain('g', t) FROM t",
+    "WITH e AS (FROM train_forest('t', 'y', trees := 3, group_by := 'c')) SELECT predict_interval('e', t) FROM t",
     "FROM count_table('t', 'y', max_bins := 1000)",
     "FROM build_bitmaps('t', max_bins := 1000)",
     "SELECT predict_explain('m', t, method := 'path') FROM t LIMIT 1",

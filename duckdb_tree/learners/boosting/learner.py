@@ -6,11 +6,13 @@ from typing import Any
 from duckdb_tree.errors import Argument, TreeError
 from duckdb_tree.learners.base import DistributedLearner
 from duckdb_tree.learners.boosting.assembly import Member, assemble_model
+from duckdb_tree.learners.boosting.intervals import calibrate_ensemble
 from duckdb_tree.learners.boosting.problem import Problem
 from duckdb_tree.learners.boosting.shard import BoostingShard, Shards
 from duckdb_tree.learners.boosting.time_axis import find_time_axis
 from duckdb_tree.learners.boosting.training import Ensemble, train_ensemble
 from duckdb_tree.losses.registry import LOSSES, create_loss, get_default_loss_name
+from duckdb_tree.model.calibration import CALIBRATION_KEY
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.raw_scores import RawScores
 from duckdb_tree.options import Options
@@ -56,7 +58,10 @@ class BoostingLearner(DistributedLearner[Any]):
         output = RawScores(link=loss.link.name, baseline=baseline, bounds=first.scaling.bounds)
         loss_option = LOSSES[str(options.loss)].option_name
         recorded = options.select_values([*_RECORDED_OPTIONS, *filter(None, [loss_option])]) | _list_settings(first)
-        return assemble_model(problem, ensemble.members, output, recorded, _describe_validation(ensemble))
+        extra_info = _describe_validation(ensemble)
+        if calibration := calibrate_ensemble(problem, ensemble):
+            extra_info[CALIBRATION_KEY] = calibration.format_info()
+        return assemble_model(problem, ensemble.members, output, recorded, extra_info)
 
 
 def _list_settings(member: Member) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from duckdb_tree.learners.boosting.row_state import BoostingRowState
 from duckdb_tree.learners.boosting.run_setup import RunRows, RunSpec, Validation, create_row_state
 from duckdb_tree.learners.boosting.saved_scores import SavedScores, WeightedScores
 from duckdb_tree.learners.boosting.state import LEAVES, MAX_ROW_LOSS, ROOT, SPLIT, BlockSums, TreeState
+from duckdb_tree.learners.calibration.held_out import HeldOutRows, select_sampled_rows
 from duckdb_tree.losses.base import MAX_KERNEL_ROWS
 from duckdb_tree.losses.links import Link
 from duckdb_tree.runtime.context import ExecutionContext
@@ -184,6 +185,22 @@ class BoostingShard:
             means = link.compute_means(scores + shifts[:, None]).clip(-max_mean, max_mean)
             sums += self._sum_weighted(rows, means * scale)
         return sums
+
+    def count_validation_rows(self, validations: Sequence[Validation]) -> int:
+        return sum(int(self._select_validation_rows(validation).sum()) for validation in validations)
+
+    def sample_validation_rows(
+        self, terms_by_validation: dict[Validation, WeightedScores], fraction: float, shift: float, link: Link
+    ) -> HeldOutRows:
+        """Return a fraction of the rows of disjoint folds, each predicted by its fold's scores plus `shift`."""
+        rows = select_sampled_rows(self._row_seeds, fraction)
+        scores = np.full(len(rows), np.nan)
+        for validation, terms in terms_by_validation.items():
+            is_selected = self._select_validation_rows(validation)[rows]
+            scores[is_selected] = self._saved_scores.compute_average(terms, rows[is_selected])[0]
+        has_score = ~np.isnan(scores)
+        predictions = link.compute_means(scores[has_score] + shift)
+        return HeldOutRows.from_dataset(self._dataset, rows[has_score], self._row_seeds, predictions)
 
     def _sum_weighted(self, rows: slice | Array, values: Array) -> Array:
         """Round each term to an integer, so that the sum does not depend on the order of the rows."""

@@ -15,6 +15,7 @@ from duckdb_tree.data.column_types import Column, TypeCategory
 from duckdb_tree.errors import TreeError
 from duckdb_tree.features.base import is_learned, list_sources
 from duckdb_tree.limits import MAX_CLASSES, MAX_COLUMNS, MAX_GROUPS
+from duckdb_tree.model.calibration import CALIBRATION_KEY
 from duckdb_tree.model.class_statistics import ClassStatistics
 from duckdb_tree.model.kinds import KINDS
 from duckdb_tree.model.model import Model
@@ -165,10 +166,12 @@ def _merge_headers(headers: Sequence[dict[str, Any]], key_column: Column) -> dic
     features = _merge_features(headers)
     classes = _find_union(header["classes"] for header in headers)
     sources = {(item.name, item.sql_type) for own in headers for f in own["features"] for item in list_sources(f)}
+    calibrated_count = sum(CALIBRATION_KEY in header["training_info"] for header in headers)
     is_equal = {
         "kind": all(header["kind"] == first["kind"] for header in headers),
         "target": all(header["target"] == first["target"] for header in headers),
         "group_by column": all(_get_key_column(header["training_info"]) == key_column for header in headers),
+        "use of tree_calibrate": not classes or calibrated_count in (0, len(headers)),
         "type of a feature": len({column.name for column in features}) == len(features),
         "type of a source column": len(dict(sources)) == len(sources),
     }

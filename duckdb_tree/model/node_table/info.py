@@ -11,6 +11,7 @@ from duckdb_tree.data.column_types import Column, TypeCategory
 from duckdb_tree.errors import TreeError
 from duckdb_tree.limits import MAX_CLASSES, MAX_COLUMNS, MAX_SMOOTHING
 from duckdb_tree.losses.registry import create_loss
+from duckdb_tree.model.calibration import CALIBRATION_KEY
 from duckdb_tree.model.feature_summary import SUMMARY_KEY
 from duckdb_tree.model.kinds import KINDS, KindSpec
 from duckdb_tree.model.model import Model
@@ -19,6 +20,7 @@ from duckdb_tree.model.node_table.schema import DIRECTIONS_KEY, FORMAT_VERSION
 from duckdb_tree.model.node_table.validation import InvalidModelError
 
 _HEADER_KEYS = ("format_version", "kind", "model_id", "task", "target", "target_type", "classes", "features")
+_FIRST_ROOT_KEYS = (SUMMARY_KEY, CALIBRATION_KEY)
 _NUMBER = (int, float)
 # The JSON types of the keys that are present. A list holds the type of its elements, and a dict those of its keys.
 _INFO_TYPES = {
@@ -61,12 +63,12 @@ def create_info(model: Model) -> dict[str, Any]:
 def format_root_infos(info: dict[str, Any]) -> tuple[str, str | None]:
     """Return the `info` of the first root, and that of every other.
 
-    The others omit the feature summary, which is most of its size. A boosted model's info grows with its tree count, so
-    a copy at each root would take quadratic space.
+    The others omit the feature summary and the calibration, which are most of its size. A boosted model's info
+    grows with its tree count, so a copy at each root would take quadratic space.
     """
     if not KINDS[info["kind"]].has_info_at_every_root:
         return json.dumps(info), None
-    return json.dumps(info), json.dumps({key: value for key, value in info.items() if key != SUMMARY_KEY})
+    return json.dumps(info), json.dumps({key: value for key, value in info.items() if key not in _FIRST_ROOT_KEYS})
 
 
 def read_info(texts: Collection[str]) -> dict[str, Any]:

@@ -72,3 +72,5 @@ STREAM_STATE_SCHEMA = pa.schema(
         "rank_sums": pa.list_(pa.float64()),
     }
 )
+
+FULL_NODE_SCHEMA = pa.schema([*NODE_SCHEMA, LOOKUPS_FIELD, *NAIVE_BAYES_SCHEMA, *STREAM_STATE_SCHEMA])

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from duckdb_tree.model.calibration import CALIBRATION_KEY
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.node_table.derived_features import write_lookups
 from duckdb_tree.model.node_table.info import create_info, format_root_infos
@@ -173,6 +174,8 @@ def _compute_model_id(
         arrays.append(nodes.value)
     if hashed_values := model.output.list_hashed_values(model):
         digest.update(json.dumps(hashed_values).encode())
+    if CALIBRATION_KEY in info:
+        digest.update(json.dumps(info[CALIBRATION_KEY]).encode())
     nested_arrays = [extra_columns[name] for name in NAIVE_BAYES_SCHEMA.names if name in extra_columns]
     if model.exposure_column:
         digest.update(json.dumps(model.exposure_column.name).encode())

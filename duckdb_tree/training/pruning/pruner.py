@@ -55,7 +55,7 @@ def prune_model(model: Model, *, max_leaves: Any = None, complexity: Any = None)
     if not limits:
         raise TreeError("max_leaves and complexity are both NULL", "pass at least one of them")
     nodes, retained_nodes = apply_size_limits(model.nodes, options)
-    info = model.training_info | {"options": model.training_info["options"] | limits}
+    info = model.remove_calibration().training_info | {"options": model.training_info["options"] | limits}
     conditions = model.conditions.take(retained_nodes)
     pruned = replace(model, nodes=nodes, conditions=conditions, training_info=info, stored_node_ids=None)
     return constrain_model(pruned, info.get(DIRECTIONS_KEY, {}))

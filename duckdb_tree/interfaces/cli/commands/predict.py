@@ -38,6 +38,9 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("--column", default="prediction", metavar="NAME", help="a name other than prediction")
     parser.add_argument("--probability", metavar="LABEL", help="also add a column with this class's probability")
     parser.add_argument(
+        "--interval", type=float, metavar="COVERAGE", help="also add the columns lower and upper, as for 0.8"
+    )
+    parser.add_argument(
         "--explain", action="store_true", help="also add a column with each feature's contribution to the prediction"
     )
     parser.add_argument("--method", metavar="NAME", help="explain with shap or path")
@@ -76,6 +79,9 @@ def _format_prediction_columns(
     if arguments.probability is not None:
         label = format_literal(arguments.probability)
         expressions[f"{prefix}probability"] = f"predict_proba('model', __tree_row, {label})"
+    if arguments.interval is not None:
+        interval = f"predict_interval('model', __tree_row, {format_literal(arguments.interval)})"
+        expressions |= {f"{prefix}{bound}": f"({interval}).{bound}" for bound in ("lower", "upper")}
     if arguments.explain or arguments.method is not None or arguments.top_k is not None:
         literals = map(format_literal, (arguments.probability, arguments.method, arguments.top_k))
         explanation = f"predict_explain('model', __tree_row, {', '.join(literals)})"
