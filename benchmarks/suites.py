@@ -11,6 +11,7 @@ ESTIMATED_SECONDS_BY_SUITE = {
     "classes": 80,
     "exact": 80,
     "forests": 100,
+    "anomalies": 120,
     "scoring": 65,
     "ensembles": 70,
     "explanations": 90,

@@ -10,6 +10,7 @@ MAX_GROUPS = 100_000
 MAX_SEGMENTS = 10_000
 MAX_IMPORTED_CATEGORIES = 10_000_000  # summed over the splits that list them
 MAX_IMPORTED_CATEGORY_CHARACTERS = 200_000_000  # likewise
+MAX_SAMPLE_ROWS = 1_000_000  # of a tree in an isolation forest
 MAX_SELECTED_TREES = 4_000  # by early stopping
 MAX_SMOOTHING = 1_000_000_000
 MAX_TREES = 10_000

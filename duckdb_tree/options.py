@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from duckdb_tree.errors import Argument, TreeError, format_list
-from duckdb_tree.limits import MAX_BINS, MAX_DEPTH, MAX_FOLDS, MAX_SMOOTHING, MAX_TREES
+from duckdb_tree.limits import MAX_BINS, MAX_DEPTH, MAX_FOLDS, MAX_SAMPLE_ROWS, MAX_SMOOTHING, MAX_TREES
 from duckdb_tree.losses.registry import EXPOSURE_LOSS_NAMES, LOSSES
 
 PARSE_ERRORS = (ValueError, TypeError, LookupError, OverflowError)
@@ -196,8 +196,12 @@ class Options:
         None, COLUMN_NAME, "Each value of this column gets a model of its own rows.", "none")
     trees: int = _declare_option(
         100, _accept_integers(1, MAX_TREES), "The number of trees in a forest, or of rounds of boosting.",
-        "in a forest, the row count, from 20 to 100; or chosen by early stopping",
+        "in a forest, the row count, from 20 to 100; 100 in an isolation forest; or chosen by early stopping",
         sklearn="n_estimators", lightgbm="num_iterations")
+    sample_rows: int = _declare_option(
+        256, _accept_integers(2, MAX_SAMPLE_ROWS),
+        "The number of rows that an isolation tree samples. A dependence tree samples 8 times as many.",
+        sklearn="max_samples")
     features_per_split: int | None = _declare_option(
         None, _accept_integers(1), "The number of features that each node samples.",
         "the square root of the feature count, or half of that count for regression, rounded up",

@@ -90,8 +90,11 @@ def assert_reports_agree(connection):
     metric, term = ("accuracy", "(p = y)::INT") if info["classes"] else ("mae", "abs(p - y)")
     recount = f"""SELECT {row_key}, avg({term}) FROM (SELECT *, predict('m', r) AS p FROM r)
         WHERE p NOT NULL GROUP BY 1"""
-    metrics = fetch_rows(connection, f"SELECT {group_key}, {metric} FROM tree_evaluate('m', 'r')")
-    assert dict(metrics) == pytest.approx(dict(fetch_rows(connection, recount)))
+    metrics_query = f"SELECT {group_key}, {metric} FROM tree_evaluate('m', 'r')"
+    if info["kind"] == "isolation_forest":
+        assert_query_error(connection, metrics_query, "has no target")
+    else:
+        assert dict(fetch_rows(connection, metrics_query)) == pytest.approx(dict(fetch_rows(connection, recount)))
 
     importance_query = f"SELECT sum(importance), min(importance) FROM tree_importance('m') GROUP BY {group_key}"
     for total, minimum in fetch_rows(connection, importance_query):
@@ -108,7 +111,8 @@ def assert_reports_agree(connection):
         assert fetch_column(connection, f"SELECT DISTINCT {match_count} FROM r") == [1]
     text = fetch_value(connection, f"SELECT tree_text('m', {tree_id})")
     assert len(re.findall("[├└]─ ", text)) == sum(node["depth"] > 0 for node in tree)
-    assert len(fetch_svg(connection, f", {tree_id}, 10").findall(".//{*}g")) == len(tree)
+    max_depth = max(node["depth"] for node in tree)
+    assert len(fetch_svg(connection, f", {tree_id}, {max_depth}").findall(".//{*}g")) == len(tree)
 
 
 @pytest.mark.parametrize("kind", ALL_KINDS)
@@ -146,7 +150,9 @@ def test_a_monotone_output_follows_its_feature(connection, tmp_path, kind, table
         assert outputs == sorted(outputs)
 
 
-@pytest.mark.parametrize("kind", ["sprint", "regression", "lookahead", "monotone", "forest", "boosted_softmax"])
+@pytest.mark.parametrize(
+    "kind", ["sprint", "regression", "lookahead", "monotone", "forest", "boosted_softmax", "isolation"]
+)
 @few_examples
 @given(table=generate_tables(max_rows=60))
 def test_each_group_gets_the_model_of_its_rows_alone(connection, tmp_path, kind, table):
@@ -178,7 +184,7 @@ def test_threads_and_spilling_do_not_change_the_model(connection, tmp_path, monk
     expected = Counter(map(repr, create_model(connection, kind, tmp_path)))
     connection.execute("SET threads = 3")
     monkeypatch.setattr(allocator, "_SEQUENTIAL_FRACTION", 0)
-    options = "" if kind == "stream" else ", memory_limit := '16MB'"
+    options = "" if kind in ("stream", "isolation") else ", memory_limit := '16MB'"
     assert Counter(map(repr, create_model(connection, kind, tmp_path, options))) == expected
 
 

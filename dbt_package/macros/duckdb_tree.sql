@@ -95,3 +95,22 @@
     where {{ adapter.quote(metric) }} > {{ at_most }}
     {{ 'limit 0' if flags.EMPTY }}
 {% endtest %}
+
+
+{# Fails for each row that satisfies `recent` and has an anomaly score above `at_most`, with the columns that cause it. #}
+{% test tree_anomalies(model, rows, recent='true', at_most=0.85) %}
+    with tree_nodes as (select * from {{ model.render() }}),
+    recent_rows as (select * from {{ rows }} where {{ recent }}),
+    {# Materialized, so that only the failing rows are explained. #}
+    unusual_rows as materialized (
+        select recent_rows as tree_row, predict('tree_nodes', recent_rows) as tree_score
+        from recent_rows
+        where tree_score > {{ at_most }}
+    )
+    select tree_row.*, tree_score as anomaly_score, [
+        entry.key for entry in map_entries(predict_explain('tree_nodes', tree_row).contributions) if entry.value > 0
+    ][:3] as anomaly_reasons
+    from unusual_rows
+    order by tree_score desc
+    {{ 'limit 0' if flags.EMPTY }}
+{% endtest %}

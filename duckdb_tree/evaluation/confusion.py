@@ -16,6 +16,7 @@ from duckdb_tree.runtime.jit import Array
 
 class ConfusionEvaluator(LeafEvaluator):
     def __init__(self, model: Model, label: str | None, threshold: Any, weight: Any) -> None:
+        model.require_target()
         if model.is_regression:
             raise TreeError("a regression model has no confusion matrix", "use tree_evaluate")
         super().__init__(model, weight)

@@ -28,10 +28,7 @@ class TargetReader:
     """Not thread-safe."""
 
     def __init__(self, model: ModelSignature, weight: Any) -> None:
-        if not model.kind_spec.output_class.is_supervised:
-            raise TreeError(
-                f"a model of kind {model.kind!r} has no target to evaluate", "use predict or predict_explain"
-            )
+        model.require_target()
         self.labels = list(model.classes)  # followed by the labels that were unseen in training
         self._model = model
         self._weight_name = Options.parse_arguments({"weight": weight}).weight

@@ -22,6 +22,7 @@ class ThresholdSweep(ProbabilityEvaluator):
     def __init__(
         self, model: Model, label: str | None, false_positive_cost: Any, false_negative_cost: Any, weight: Any
     ) -> None:
+        model.require_target()
         if model.is_regression:
             raise TreeError("a regression model has no probabilities to apply a threshold to", "use tree_evaluate")
         super().__init__(model, weight)

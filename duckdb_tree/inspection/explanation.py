@@ -164,7 +164,7 @@ class Explainer:
 
     def _parse_method(self, method: str | None) -> int:
         """Return an index into _METHODS."""
-        default = "path" if self._has_naive_bayes else "shap"
+        default = "path" if self._has_naive_bayes else self._signature.kind_spec.default_explanation_method
         if (name := default if method is None else method.lower()) not in _METHODS:
             raise TreeError(t"{Argument('method')} cannot be {method!r}", "pass 'shap' or 'path'")
         if name == "shap" and self._has_naive_bayes:

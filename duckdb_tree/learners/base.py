@@ -39,6 +39,8 @@ class BatchLearner(ABC):
     needs_observations = True
     needs_codes = False
 
+    max_source_rows: int | None = None  # if set, a sample of this size suffices, and no more rows are stored
+
     def __init__(self, options: Options) -> None:
         self.options = options
 

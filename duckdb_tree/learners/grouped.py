@@ -49,7 +49,7 @@ class GroupedSource:
     """Accepts a source's chunks in any order, and from any number of threads at once."""
 
     def __init__(
-        self, source_columns: Sequence[Column], target_name: str, options: Options, context: ExecutionContext
+        self, source_columns: Sequence[Column], target_name: str | None, options: Options, context: ExecutionContext
     ) -> None:
         self.key_column = _find_key_column(source_columns, target_name, options)
         # Like the weight, the group column is a feature only if `features` lists it.
@@ -57,7 +57,6 @@ class GroupedSource:
             options = replace(options, exclude=(*options.exclude, self.key_column.name))
         self.roles = assign_column_roles(source_columns, target_name, options, expand_column)
         self._plan = FeaturePlan(self.roles.features)
-        assert self.roles.target
         self.target = self.roles.target
         self._options = options
         self._context = context
@@ -66,7 +65,9 @@ class GroupedSource:
     def append_chunk(self, chunk: Chunk) -> None:
         self._store.append_chunk(self._plan.extend_chunk(chunk))
         self._check_group_count(self._store.group_count - 1)
-        check_class_count(self.target, self._store.dictionary.category_counts[self.roles.target_index], self._options)
+        if self.target:
+            class_count = self._store.dictionary.category_counts[self.roles.target_index]
+            check_class_count(self.target, class_count, self._options)
 
     def fit_models(self, learner: BatchLearner) -> dict[GroupKey, Model]:
         """Return the model of each group that has a row to train on, in the order of the keys, with None last."""
@@ -103,7 +104,7 @@ class GroupedSource:
     @functools.cached_property
     def class_counts(self) -> list[int]:
         """The rows of each sorted class in all groups, or [] for regression. Read it after the last chunk."""
-        if not self.target.is_categorical:
+        if not self.target or not self.target.is_categorical:
             return []
         order, _ = sort_keys(self._store.get_categories(self.roles.target_index), self.target)
         row_counts = np.zeros(len(order), np.int64)
@@ -174,6 +175,8 @@ class GroupedSource:
         """Apply to the whole table the checks that one group could fail by chance."""
         options = self._check_text_columns()
         target = self.target
+        if not target:
+            return options
         target_index = self.roles.target_index
         if target.is_categorical:
             check_classes_repeat(target, len(self.class_counts), sum(self.class_counts))
@@ -211,6 +214,7 @@ class GroupedSource:
         """Drop the labels that the group has no rows of."""
         if not isinstance(options.class_weight, Mapping):
             return options
+        assert self.target
         values, counts = rows.count_categories(self.roles.target_index)
         classes = set(format_values(values.filter(counts > 0), self.target))
         weights = options.class_weight
@@ -218,15 +222,15 @@ class GroupedSource:
         return replace(options, class_weight=own_weights or None)
 
 
-def _find_key_column(source_columns: Sequence[Column], target_name: str, options: Options) -> Column:
+def _find_key_column(source_columns: Sequence[Column], target_name: str | None, options: Options) -> Column:
     assert options.group_by is not None
-    index, target_index = find_column_indices([options.group_by, target_name], source_columns)
+    [index] = find_column_indices([options.group_by], source_columns)
     if index is None:
         hint = suggest_name(options.group_by, [column.name for column in source_columns])
         raise TreeError(t"the source has no column {options.group_by!r} (in {Argument('group_by')})", hint)
     column = source_columns[index]
     argument = Argument("group_by", options.group_by)
-    if index == target_index:
+    if target_name is not None and [index] == find_column_indices([target_name], source_columns):
         raise TreeError(t"{argument} is the target", "group by another column")
     if column.type_category is TypeCategory.OTHER:
         raise TreeError(t"{argument} has the type {column.sql_type}", "cast it to a number, a date or text")

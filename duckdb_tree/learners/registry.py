@@ -28,6 +28,7 @@ class LearnerSpec:
     option_names: tuple[str, ...]
     runs_on_cluster: bool = False  # requires a DistributedLearner
     is_stream: bool = False  # its class follows StreamLearner instead of BatchLearner
+    is_supervised: bool = True  # whether its function takes a target
     update_function: str | None = None  # the SQL function that resumes training
 
     def parse_options(self, arguments: Mapping[str, Any], session_time_zone: str) -> Options:
@@ -65,6 +66,13 @@ _SPECS = (
         runs_on_cluster=True,
     ),
     LearnerSpec(
+        kind="isolation_forest",
+        train_function="train_isolation_forest",
+        class_path="isolation.learner:IsolationForestLearner",
+        option_names=("features", "exclude", "categorical", "trees", "sample_rows", "seed", "group_by"),
+        is_supervised=False,
+    ),
+    LearnerSpec(
         kind="nbtree",
         train_function="train_nbtree",
         class_path="nbtree.learner:NBTreeLearner",
@@ -81,7 +89,7 @@ _SPECS = (
 )
 LEARNERS = {spec.kind: spec for spec in _SPECS}
 DEFAULT_KIND = "tree"
-BATCH_LEARNERS = {spec.kind: spec for spec in _SPECS if not spec.is_stream}
+BATCH_LEARNERS = {spec.kind: spec for spec in _SPECS if spec.is_supervised and not spec.is_stream}
 _BATCH_OPTIONS = [name for spec in BATCH_LEARNERS.values() for name in spec.option_names]
 CROSS_VALIDATION_OPTIONS = tuple(
     dict.fromkeys(("folds", "fold_by", *_TREE_OPTIONS, "kind", *FOLD_OPTIONS, *_BATCH_OPTIONS))

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from duckdb_tree.model.output import LeafMean, Output
-from duckdb_tree.model.raw_scores import RawScores
+from duckdb_tree.model.raw_scores import AnomalyScores, RawScores
 
 
 class KindSpec(NamedTuple):
@@ -19,6 +19,9 @@ class KindSpec(NamedTuple):
     splits_for_naive_bayes: bool = False  # its splits serve naive Bayes leaves, and its impurity is in bits
     has_chance_splits: bool = False  # it grows without a test of significance, so some splits fit noise
     is_bootstrapped: bool = False
+    # Shapley values combine a row's value in one column with other rows' in the next. In an isolation forest that makes
+    # impossible rows, and so blames two dependent columns even where the row's own values agree.
+    default_explanation_method: str = "shap"
 
 
 KINDS = {
@@ -31,6 +34,9 @@ KINDS = {
         is_bootstrapped=True,
     ),
     "boosted": KindSpec(RawScores, tree_count_path=("tree_count",), allows_groups=True, has_lookups=True),
+    "isolation_forest": KindSpec(
+        AnomalyScores, tree_count_path=("tree_count",), allows_groups=True, default_explanation_method="path"
+    ),
     "nbtree": KindSpec(
         tree_name="NBTree", allows_multiway_splits=True, has_naive_bayes_columns=True, splits_for_naive_bayes=True
     ),

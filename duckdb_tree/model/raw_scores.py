@@ -110,6 +110,14 @@ class RawScores(Output):
         return np.array(self.baseline)
 
 
+@dataclass(frozen=True, kw_only=True)
+class AnomalyScores(RawScores):
+    """The raw score is the log odds of an anomaly score, which no column of a source holds."""
+
+    ensemble_name = "forest"
+    is_supervised = False
+
+
 def _list_links(class_count: int) -> tuple[str, ...]:
     if not class_count:
         return _REGRESSION_LINKS

@@ -125,7 +125,12 @@ class ModelSignature(ABC):
         """The model's own labels, and every other form of them that `find_class_index` has resolved."""
         return {label: class_index for class_index, label in enumerate(self.classes)}
 
+    def require_target(self) -> None:
+        if not self.kind_spec.output_class.is_supervised:
+            raise TreeError(f"a model of kind {self.kind!r} has no target", "use predict or predict_explain")
+
     def require_classifier(self) -> None:
+        self.require_target()
         if self.is_regression:
             raise TreeError("a regression model has no classes or probabilities", "use predict, without a label")
 

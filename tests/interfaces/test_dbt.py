@@ -91,6 +91,28 @@ select predict_proba({{ duckdb_tree.tree_table(ref('boosted')) }}, r, 'class 1')
 from {{ source('files', 'by_path') }} as r
 """,
 }
+ANOMALY_FILES = {
+    "schema.yml": """
+models:
+  - name: forest
+    data_tests:
+      - duckdb_tree.tree_anomalies:
+          name: earlier_orders
+          arguments: {rows: "ref('orders')", recent: id < 2000}
+      - duckdb_tree.tree_anomalies:
+          name: new_orders
+          arguments: {rows: "ref('orders')", recent: id >= 2000}
+          config: {store_failures: true}
+""",
+    "orders.sql": """
+select i as id, if(i = 2500, 1e6, hash(i) % 100) as amount, if(i = 2600, 'new', 'c' || i % 3) as country
+from range(3000) as numbers(i)
+""",
+    "forest.sql": """
+with earlier as (from {{ ref('orders') }} where id < 2000)
+from train_isolation_forest('earlier') {{ duckdb_tree.tree_skip_if_empty() }}
+""",
+}
 
 
 @pytest.fixture
@@ -110,6 +132,19 @@ def run_python(project, *arguments):
 def run_dbt(project, *commands):
     """Return, for each command, the status of each dbt node."""
     return json.loads(run_python(project, "-c", RUNNER_SCRIPT, json.dumps(commands)).splitlines()[-1])
+
+
+def test_anomaly_test_lists_unusual_rows_with_their_reasons(project):
+    shutil.rmtree(project / "models")
+    (project / "models").mkdir()
+    for name, text in ANOMALY_FILES.items():
+        (project / "models" / name).write_text(text)
+    _, empty_statuses, statuses = run_dbt(project, ["deps"], ["build", "--empty"], ["build"])
+    assert set(empty_statuses.values()) == {"success", "pass"}
+    assert (statuses["earlier_orders"], statuses["new_orders"]) == ("pass", "fail")
+    with duckdb_tree.connect(project / "shop.duckdb") as database:
+        query = "SELECT id, anomaly_score > 0.85, anomaly_reasons[1] FROM main_dbt_test__audit.new_orders ORDER BY id"
+        assert fetch_rows(database, query) == [(2500, True, "amount"), (2600, True, "country")]
 
 
 def test_second_build_predicts_only_new_rows(project, connection):

@@ -22,7 +22,9 @@ with event.install_recorder("numba:run_pass") as recorder:
         connection.execute("SET enable_progress_bar = false")
         connection.execute("CREATE TABLE t AS SELECT cos(i)::FLOAT AS a, i % 4 AS b, 'v' || i % 9 AS c, "
                            "(a + b > 2)::TEXT AS y FROM range(3000) r(i)")
-        for learner in LEARNERS.values():
+        connection.execute("CREATE TABLE anomalies AS FROM train_isolation_forest('t')")
+        connection.execute("SELECT predict('anomalies', t), predict_explain('anomalies', t) FROM t").fetchall()
+        for learner in [learner for learner in LEARNERS.values() if learner.is_supervised]:
             connection.execute(f"CREATE OR REPLACE TABLE m AS FROM {learner.train_function}('t', 'y')")
             connection.execute("SELECT predict('m', t), predict_proba('m', t), predict_explain('m', t) "
                                "FROM (FROM t LIMIT 5) t").fetchall()

@@ -22,9 +22,11 @@ class ModelKind(NamedTuple):
     target: str = "y"  # an expression over `t`
     columns: str = ""  # further expressions for the source
     first_format: int = 2  # of its stored model
+    is_supervised: bool = True  # otherwise y is one more feature
 
     def format_call(self, source="r", options=""):
-        return f"{self.function}('{source}', 'y', {self.options}{options})"
+        target = "'y', " if self.is_supervised else ""
+        return f"{self.function}('{source}', {target}{self.options}{options})"
 
 
 TRAINED_KINDS = {
@@ -48,6 +50,7 @@ TRAINED_KINDS = {
         "train_boosted_trees", f"early_stopping_rounds := 1, learning_rate := 0.8, {_SMALL_BOOSTER}", _BINARY_TARGET
     ),
     "boosted_softmax": ModelKind("train_boosted_trees", f"trees := 2, row_fraction := 0.7, {_SMALL_BOOSTER}"),
+    "isolation": ModelKind("train_isolation_forest", "trees := 4", first_format=3, is_supervised=False),
     "nbtree": ModelKind("train_nbtree", "min_split_rows := 8, max_depth := 2"),
     "stream": ModelKind("train_stream_tree", "check_every := 10, tie := 1, max_leaves := 6"),
     "grouped": ModelKind("train_forest", "trees := 2, max_depth := 3, group_by := 'region'"),

@@ -19,6 +19,7 @@ from duckdb_tree.options import Options
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.training.dataset import BinnedDataset, DatasetBuilder, DatasetRequirements
 from duckdb_tree.training.histogram.reports import build_bitmap_table, build_count_table
+from duckdb_tree.training.row_sample import RowSample
 
 _LEARNER_BY_FUNCTION = {
     function: spec for spec in LEARNERS.values() for function in (spec.train_function, spec.update_function) if function
@@ -33,9 +34,12 @@ def create_training_task(call: Call) -> Task:
             spec.load_class().start_model(call.columns, _get_target(call), options, call.context)
         )
     learner: BatchLearner = spec.load_class()(options)
+    target_name = _get_target(call) if spec.is_supervised else None
     if options.group_by is not None:
-        source = _create_grouped_source(call, options, learner)
+        source = _create_grouped_source(call, target_name, learner.options, learner)
         return CallbackTask(source.append_chunk, lambda: GroupedResult.from_models(source.fit_models(learner)))
+    if learner.max_source_rows:
+        return _create_sampling_task(call, target_name, learner, learner.max_source_rows)
     return _create_batch_task(
         call, options, learner, learner.requirements, lambda data: LazyNodeTable(learner.fit_model(data, call.context))
     )
@@ -53,7 +57,7 @@ def create_cross_validation_task(call: Call) -> Task:
 
     validator = CrossValidator(call.arguments, call.time_zone)
     if validator.options.group_by is not None:
-        source = _create_grouped_source(call, validator.options, validator.learner)
+        source = _create_grouped_source(call, _get_target(call), validator.options, validator.learner)
 
         def validate_group(options: Options, dataset: BinnedDataset, context: ExecutionContext) -> Any:
             arguments = call.arguments | options.select_values(["class_weight", "task"])
@@ -92,6 +96,20 @@ def _create_batch_task(
     return CallbackTask(builder.append_chunk, lambda: compute_result(builder.build_dataset(requirements)))
 
 
+def _create_sampling_task(call: Call, target_name: str | None, learner: BatchLearner, capacity: int) -> Task:
+    builder = _create_builder(call, target_name, learner.options)
+    sample = RowSample(builder.roles.columns, capacity, learner.options.seed)
+
+    def fit_sample() -> LazyNodeTable:
+        for chunk in sample.iter_chunks():
+            builder.append_chunk(chunk)
+        model = learner.fit_model(builder.build_dataset(learner.requirements), call.context)
+        model.training_info["rows_used"] = sample.source_row_count
+        return LazyNodeTable(model)
+
+    return CallbackTask(sample.append_chunk, fit_sample)
+
+
 def _create_stream_task(learner: StreamLearner) -> Task:
     return OrderedTask(CallbackTask(learner.append_chunk, lambda: LazyNodeTable(learner.finish_model())))
 
@@ -102,10 +120,13 @@ def _create_builder(call: Call, target_name: str | None, options: Options) -> Da
     return DatasetBuilder(call.columns, target_name, options, call.context)
 
 
-def _create_grouped_source(call: Call, options: Options, learner: BatchLearner) -> GroupedSource:
+def _create_grouped_source(
+    call: Call, target_name: str | None, options: Options, learner: BatchLearner
+) -> GroupedSource:
     call.limit_memory(options.memory_limit)
-    source = GroupedSource(call.columns, _get_target(call), options, call.context)
-    learner.validate_target(source.target)
+    source = GroupedSource(call.columns, target_name, options, call.context)
+    if source.target:
+        learner.validate_target(source.target)
     return source
 
 

@@ -159,6 +159,8 @@ def _iter_trainings(learner: LearnerSpec) -> Iterator[str]:
     choices = [{name: choice} for name in choice_names for choice in OPTION_SPECS[name].domain.choices]
     combinations = [variant | choice for variant in _VARIANTS for choice in choices or [{}]]
     yield from dict.fromkeys(_format_training(learner, options) for options in (*combinations, *_OTHER_OPTIONS))
+    if not learner.is_supervised:
+        return
     tree_count = ", trees := 3" * ("trees" in learner.option_names)
     yield f"FROM tree_cross_validate('t', 'y', folds := 2, max_depth := 2, kind := '{learner.kind}'{tree_count})"
 
@@ -171,7 +173,8 @@ def _format_training(learner: LearnerSpec, options: dict[str, object]) -> str:
         for name, value in options.items()
         if name in learner.option_names and value is not None
     ]
-    return f"FROM {learner.train_function}('t', 'y'{''.join(arguments)})"
+    target = ", 'y'" if learner.is_supervised else ""
+    return f"FROM {learner.train_function}('t'{target}{''.join(arguments)})"
 
 
 def _iter_function_calls(connection: duckdb.DuckDBPyConnection) -> Iterator[str]:

@@ -29,7 +29,7 @@ _MAX_ENSEMBLE_LINES = 40  # the first tree of a forest can have a line for each 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser("train", help="train on a file and print the tree")
     add_data_arguments(parser)
-    parser.add_argument("target", metavar="TARGET", help="the column to predict")
+    parser.add_argument("target", nargs="?", metavar="TARGET", help="the column to predict, if --kind has one")
     parser.add_argument("-o", "--output", type=Path, metavar="MODEL.parquet", help="where to save the model")
     parser.add_argument("--kind", choices=LEARNERS, default=DEFAULT_KIND, help="the learner; by default %(default)s")
     parser.add_argument("--cluster", metavar="ADDRESS", help="a Dask scheduler whose workers read the Parquet files")
@@ -66,6 +66,10 @@ def _train_model(arguments: argparse.Namespace) -> None:
 
 def _validate_arguments(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
     learner = LEARNERS[arguments.kind]
+    if learner.is_supervised and arguments.target is None:
+        raise TreeError(f"--kind {learner.kind} needs a TARGET", "name the column to predict after the file")
+    if not learner.is_supervised and arguments.target is not None:
+        raise TreeError(f"--kind {learner.kind} takes no TARGET, but got {arguments.target!r}", "remove it")
     if arguments.output and not is_parquet(arguments.output):
         raise TreeError("a model is saved as Parquet", f"end the name {str(arguments.output)!r} with .parquet")
     if arguments.cluster and not learner.runs_on_cluster:
@@ -81,20 +85,20 @@ def _train_locally(
     connection: duckdb.DuckDBPyConnection, arguments: argparse.Namespace, options: dict[str, Any]
 ) -> None:
     """Create the table `model`. Its info stores the CSV flags, so that scoring reads a file as training did."""
-    target = arguments.target
-    create_data_view(connection, arguments, [target], lambda column: _choose_type(column, target, options), {})
-    training_call = format_call(LEARNERS[arguments.kind].train_function, "data", target, **options)
+    targets = [] if arguments.target is None else [arguments.target]
+    create_data_view(connection, arguments, targets, lambda column: _choose_type(column, targets, options), {})
+    training_call = format_call(LEARNERS[arguments.kind].train_function, "data", *targets, **options)
     connection.execute(f"CREATE TABLE model AS FROM {training_call}")
     if format_flags := get_csv_format_flags(arguments):
         update = "UPDATE model SET info = json_merge_patch(info, ?) WHERE info IS NOT NULL"
         connection.execute(update, [json.dumps({"csv": format_flags})])
 
 
-def _choose_type(column: Column, target: str, options: dict[str, Any]) -> str:
+def _choose_type(column: Column, targets: list[str], options: dict[str, Any]) -> str:
     """A column that training does not read stays text, so that none of its values can cause an error."""
     name = fold_case(column.name)
     text_options = [value for value in options.values() if isinstance(value, str)]  # such as the weight column's name
-    if name in map(fold_case, [target, *text_options]):
+    if name in map(fold_case, [*targets, *text_options]):
         return column.sql_type
     is_selected = "features" not in options or name in map(fold_case, options["features"])
     is_excluded = name in map(fold_case, options.get("exclude", ()))
