@@ -1,6 +1,7 @@
 """scikit-learn estimators, whose parameters are the options of the SQL functions. Requires the extra `sklearn`."""
 
 from duckdb_tree.interfaces.estimators.base import NodeTableClassifier, NodeTableRegressor
+from duckdb_tree.interfaces.estimators.outliers import NodeTableOutlierDetector
 from duckdb_tree.interfaces.estimators.parameters import generate_parameters
 
 __all__ = [
@@ -8,6 +9,7 @@ __all__ = [
     "BoostedTreesRegressor",
     "ForestClassifier",
     "ForestRegressor",
+    "IsolationForest",
     "TreeClassifier",
     "TreeRegressor",
 ]
@@ -41,3 +43,12 @@ class BoostedTreesClassifier(NodeTableClassifier):
 @generate_parameters("boosted")
 class BoostedTreesRegressor(NodeTableRegressor):
     """Gradient-boosted trees for regression, trained by `train_boosted_trees`."""
+
+
+@generate_parameters(
+    "isolation_forest",
+    contamination="The fraction of the training rows that predict calls outliers, up to 0.5, or 'auto' for those with "
+    "an anomaly score above 0.6. Default: 'auto'.",
+)
+class IsolationForest(NodeTableOutlierDetector):
+    """An anomaly detector, trained by `train_isolation_forest`."""
