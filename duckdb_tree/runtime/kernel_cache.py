@@ -2,6 +2,7 @@
 
 Machine code contains the functions and constants of every imported module, so a module's directory is named by a hash
 of all those modules. Each installation keeps a reference file for each module, which names the directory that it uses.
+A wheel may contain a second, read-only root with the same layout.
 """
 
 import ast
@@ -23,6 +24,8 @@ from pathlib import Path
 import platformdirs
 
 first_miss_callbacks: list[Callable[[], None]] = []  # called before the process compiles its first kernel
+
+BUNDLED_ROOT = Path(__file__).with_name("bundled_kernels")  # setup.py fills it
 
 _IMPORT_ROOT = Path(__file__).parents[2]
 _TOP_LEVEL_DEFINITION = re.compile(rb"\n\n\n(@|def |class )")

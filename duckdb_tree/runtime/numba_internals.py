@@ -2,22 +2,25 @@
 
 import functools
 import hashlib
+import importlib.machinery
 import pickle
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from duckdb_tree.runtime import kernel_cache
+from duckdb_tree.runtime.cpu_targets import Processor, find_supported_targets
 from duckdb_tree.runtime.interrupts import defer_interrupts
 
 with defer_interrupts():  # after a partial import, every later import of numba fails. So import it only from here.
+    import llvmlite.binding
     import numba
     from numba.core import caching, ccallback, cgutils, codegen, compiler, serialize, sigutils, targetconfig
     from numba.core.compiler_lock import global_compiler_lock
 
-COMPILER_SETTINGS = f"{numba.__version__} {numba.config.BOUNDSCHECK}"
+COMPILER_SETTINGS = f"{numba.__version__} {llvmlite.__version__} {numba.config.BOUNDSCHECK}"
+_PYTHON_ABI = importlib.machinery.EXTENSION_SUFFIXES[0]  # unlike `cache_tag`, it differs in a free-threaded build
 
 # For intrinsics.
 intrinsic = numba.extending.intrinsic
@@ -56,6 +59,20 @@ def compile_c_function(signature: str, function: Callable[..., Any]) -> Any:
     c_function._cache = _KernelCache(function)
     c_function._cache.compile_once(lambda _: c_function.compile(), c_function._sig)
     return c_function
+
+
+def get_processor() -> Processor:
+    """Return what this process compiles for: the host, unless NUMBA_CPU_NAME or NUMBA_CPU_FEATURES is set."""
+    return Processor(*numba.core.registry.cpu_target.target_context.codegen().magic_tuple())
+
+
+@functools.cache
+def _list_loadable_processors() -> list[Processor]:
+    """Return the processors whose kernels this process may load, in order of preference."""
+    processor = get_processor()
+    if numba.config.CPU_NAME is not None or numba.config.CPU_FEATURES is not None:
+        return [processor]
+    return [processor, *find_supported_targets(processor).values()]
 
 
 class BoundKernel(NamedTuple):
@@ -101,15 +118,19 @@ class _KernelCache(caching.NullCache):
     def __init__(self, function: Any) -> None:
         self._function = function
         self._directory = kernel_cache.find_cache_directory(function.__module__, COMPILER_SETTINGS)
+        self._bundled_directory = kernel_cache.BUNDLED_ROOT / self._directory.name
 
     def compile_once(self, load_or_compile: Callable[[Any], Any], signature: Any) -> Any:
         """Wait for any other process that is compiling `signature`, and then load its result."""
-        with global_compiler_lock, kernel_cache.lock_missing_entry(self._get_path(signature)):
-            return load_or_compile(signature)
+        with global_compiler_lock:
+            paths = self._list_paths(signature)
+            with kernel_cache.lock_missing_entry(next(filter(Path.exists, paths), paths[0])):
+                return load_or_compile(signature)
 
     def load_overload(self, signature: Any, target_context: Any) -> Any:
-        if content := kernel_cache.read_entry(self._get_path(signature)):
-            return compiler.CompileResult._rebuild(target_context, *pickle.loads(content))
+        for path in self._list_paths(signature):
+            if content := kernel_cache.read_entry(path):
+                return compiler.CompileResult._rebuild(target_context, *pickle.loads(content))
         kernel_cache.handle_cache_miss()
         with defer_interrupts():
             target_context.refresh()  # imports the compiler
@@ -117,14 +138,19 @@ class _KernelCache(caching.NullCache):
 
     def save_overload(self, signature: Any, result: Any) -> None:
         if not result.library.has_dynamic_globals:  # addresses are valid in this process only
-            kernel_cache.write_entry(self._get_path(signature), serialize.dumps(result._reduce()))
+            kernel_cache.write_entry(self._list_paths(signature)[0], serialize.dumps(result._reduce()))
 
-    def _get_path(self, signature: Any) -> Path:
+    def _list_paths(self, signature: Any) -> list[Path]:
+        """Return the files that may hold `signature`, in order of preference. This process writes only the first."""
         function = self._function
-        processor = numba.core.registry.cpu_target.target_context.codegen().magic_tuple()
         closure = serialize.dumps([cell.cell_contents for cell in function.__closure__ or ()])
-        key = function.__code__.co_firstlineno, closure, str(signature), processor, sys.implementation.cache_tag
-        return self._directory / f"{function.__name__}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
+        kernel_key = repr((function.__code__.co_firstlineno, closure, str(signature), _PYTHON_ABI))
+        paths = []
+        for processor in _list_loadable_processors():
+            digest = hashlib.sha256(f"{kernel_key} {processor}".encode()).hexdigest()[:16]
+            file_name = f"{function.__name__}-{digest}"
+            paths += [self._directory / file_name, self._bundled_directory / file_name]
+        return paths
 
 
 class _KernelLibrary(codegen.JITCodeLibrary):
@@ -143,6 +169,16 @@ class _KernelLibrary(codegen.JITCodeLibrary):
                 function.attributes.add("noinline")
                 function.attributes.add("optnone")
         super().add_ir_module(module)
+
+    def _finalize_final_module(self) -> None:
+        """Make a kernel call its own copies of its callees, instead of the first that the process loaded.
+
+        That one may be for another processor, which passes vectors in other registers.
+        """
+        for function in self._final_module.functions:
+            if function.linkage == llvmlite.binding.Linkage.linkonce_odr:
+                function.linkage = llvmlite.binding.Linkage.internal
+        super()._finalize_final_module()
 
 
 class _LinkOnlyLibrary(_KernelLibrary):
