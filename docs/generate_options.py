@@ -7,6 +7,7 @@ from duckdb_tree.options import COLUMN_OPTIONS, OPTION_SPECS
 
 OUTPUT_PATH = Path(__file__).with_name("options.md")
 OPTION_NAMES_BY_FUNCTION = {spec.train_function: spec.option_names for spec in LEARNERS.values()} | {
+    "train_model": CROSS_VALIDATION_OPTIONS,
     "tree_cross_validate": CROSS_VALIDATION_OPTIONS,
     "count_table": (*COLUMN_OPTIONS, "task"),
     "build_bitmaps": COLUMN_OPTIONS,

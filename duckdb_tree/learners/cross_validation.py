@@ -12,7 +12,6 @@ from duckdb_tree.data.arrow import ArrowChunk
 from duckdb_tree.data.casts import canonicalize_label
 from duckdb_tree.data.column_roles import EXPOSURE, ORDER
 from duckdb_tree.data.column_types import Column
-from duckdb_tree.errors import Argument, TreeError, format_list
 from duckdb_tree.evaluation.decoded_rows import accept_decoded_numbers, create_chunk, encode_numbers, split_into_batches
 from duckdb_tree.evaluation.folds import assign_periods
 from duckdb_tree.evaluation.metrics import ClassificationMetrics, RegressionMetrics, Targets, choose_positive_class
@@ -20,7 +19,7 @@ from duckdb_tree.evaluation.schemas import FOLD_METRICS_SCHEMA
 from duckdb_tree.features.base import Feature
 from duckdb_tree.learners.base import BatchLearner
 from duckdb_tree.learners.child_context import ChildContext
-from duckdb_tree.learners.registry import BATCH_LEARNERS, DEFAULT_KIND, FOLD_OPTIONS, LearnerSpec
+from duckdb_tree.learners.registry import BATCH_LEARNERS, DEFAULT_KIND, FOLD_OPTIONS, parse_learner
 from duckdb_tree.model.model import Model
 from duckdb_tree.options import Options
 from duckdb_tree.prediction.intervals import IntervalPredictor
@@ -39,9 +38,7 @@ class CrossValidator:
     """`arguments` are the user's: `kind`, the options of the folds, and those of that learner."""
 
     def __init__(self, arguments: Mapping[str, Any], session_time_zone: str) -> None:
-        option_values = {name: value for name, value in arguments.items() if name != "kind"}
-        self._spec = _find_learner(arguments.get("kind"), Options.parse_arguments(option_values))
-        self.options = self._spec.parse_options(option_values, session_time_zone)
+        self._spec, self.options = parse_learner(arguments, BATCH_LEARNERS, DEFAULT_KIND, session_time_zone)
         # An NBTree has folds of its own. Boosting validates by fold_by or order_by within its training rows.
         reset_names = {"folds", *set(FOLD_OPTIONS).difference(self._spec.option_names)}
         learner_options = replace(self.options, **Options().select_values([*reset_names]))
@@ -107,16 +104,6 @@ class CrossValidator:
         if not learner.needs_row_hashes:
             dataset = replace(dataset, row_hashes=_EMPTY)
         return learner.fit_subset(select_rows(dataset, rows, learner.options, context), context)
-
-
-def _find_learner(kind: Any, options: Options) -> LearnerSpec:
-    if not (spec := BATCH_LEARNERS.get(DEFAULT_KIND if kind is None else str(kind).lower())):
-        raise TreeError(t"{Argument('kind')} cannot be {kind!r}", f"pass one of {format_list([*BATCH_LEARNERS])}")
-    for name in sorted(options.explicit_names.difference(spec.option_names, FOLD_OPTIONS)):
-        kinds = [other.kind for other in BATCH_LEARNERS.values() if name in other.option_names]
-        reason = t"{Argument(name)} does not apply to {Argument('kind', spec.kind)}"
-        raise TreeError(reason, t"omit it or pass NULL, or use {Argument('kind', kinds[0])}")
-    return spec
 
 
 def _restore_exposed_targets(dataset: BinnedDataset, context: ExecutionContext) -> BinnedDataset:

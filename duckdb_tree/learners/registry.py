@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from duckdb_tree.errors import Argument, TreeError, format_list
 from duckdb_tree.options import COLUMN_OPTIONS, Options
 
 # The order of the names is that of the SQL macros' parameters, which callers may pass by position.
@@ -94,3 +95,22 @@ _BATCH_OPTIONS = [name for spec in BATCH_LEARNERS.values() for name in spec.opti
 CROSS_VALIDATION_OPTIONS = tuple(
     dict.fromkeys(("folds", "fold_by", *_TREE_OPTIONS, "kind", *FOLD_OPTIONS, *_BATCH_OPTIONS))
 )
+# Those of train_model. A function has one set of columns, and an NBTree has further ones.
+MODEL_LEARNERS = {kind: LEARNERS[kind] for kind in ("tree", "forest", "boosted")}
+DEFAULT_MODEL_KIND = "boosted"
+
+
+def parse_learner(
+    arguments: Mapping[str, Any], learners: Mapping[str, LearnerSpec], default_kind: str, session_time_zone: str
+) -> tuple[LearnerSpec, Options]:
+    """Return the one of `learners` that the argument `kind` names, and its options with those of FOLD_OPTIONS."""
+    kind = arguments.get("kind")
+    if not (spec := learners.get(default_kind if kind is None else str(kind).lower())):
+        raise TreeError(t"{Argument('kind')} cannot be {kind!r}", f"pass one of {format_list([*learners])}")
+    options = spec.parse_options({name: arguments[name] for name in arguments if name != "kind"}, session_time_zone)
+    for name in sorted(options.explicit_names.difference(spec.option_names, FOLD_OPTIONS)):
+        reason = t"{Argument(name)} does not apply to {Argument('kind', spec.kind)}"
+        if kinds := [other.kind for other in learners.values() if name in other.option_names]:
+            raise TreeError(reason, t"omit it or pass NULL, or use {Argument('kind', kinds[0])}")
+        raise TreeError(reason, "omit it or pass NULL")
+    return spec, options

@@ -79,7 +79,7 @@ with amounts as (from {{ ref('amounts') }}), tree as (from train_tree('amounts',
 from tree_calibrate('tree', 'amounts')
 """,
     "boosted.sql": """
-from train_boosted_trees({{ duckdb_tree.tree_table(source('files', 'by_path')) }}, 'y', trees := 5)
+from train_model({{ duckdb_tree.tree_table(source('files', 'by_path')) }}, 'y', trees := 5)
 """,
     "metrics.sql": """
 from tree_evaluate({{ duckdb_tree.tree_table(ref('boosted')) }},

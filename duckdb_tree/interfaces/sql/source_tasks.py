@@ -13,7 +13,7 @@ from duckdb_tree.interfaces.sql.ordered_task import OrderedTask
 from duckdb_tree.interfaces.sql.tasks import Call
 from duckdb_tree.learners.base import BatchLearner, StreamLearner
 from duckdb_tree.learners.grouped import GroupedSource
-from duckdb_tree.learners.registry import LEARNERS
+from duckdb_tree.learners.registry import DEFAULT_MODEL_KIND, LEARNERS, MODEL_LEARNERS, LearnerSpec, parse_learner
 from duckdb_tree.model.node_table.writer import LazyNodeTable
 from duckdb_tree.options import Options
 from duckdb_tree.runtime.context import ExecutionContext
@@ -33,6 +33,15 @@ def create_training_task(call: Call) -> Task:
         return _create_stream_task(
             spec.load_class().start_model(call.columns, _get_target(call), options, call.context)
         )
+    return _create_fitting_task(call, spec, options)
+
+
+def create_model_task(call: Call) -> Task:
+    spec, options = parse_learner(call.arguments, MODEL_LEARNERS, DEFAULT_MODEL_KIND, call.time_zone)
+    return _create_fitting_task(call, spec, options)
+
+
+def _create_fitting_task(call: Call, spec: LearnerSpec, options: Options) -> Task:
     learner: BatchLearner = spec.load_class()(options)
     target_name = _get_target(call) if spec.is_supervised else None
     if options.group_by is not None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _FACTORY_BY_FUNCTION = {
     **{spec.train_function: "source_tasks:create_training_task" for spec in LEARNERS.values()},
     **{spec.update_function: "source_tasks:create_update_task" for spec in LEARNERS.values() if spec.update_function},
+    "train_model": "source_tasks:create_model_task",
     "tree_cross_validate": "source_tasks:create_cross_validation_task",
     "import_model": "import_task:create_import_task",
     "build_bitmaps": "source_tasks:create_bitmap_task",

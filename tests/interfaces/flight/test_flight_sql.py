@@ -35,10 +35,11 @@ def ingest_table(connection, table_name, columns, **options):
         return cursor.adbc_ingest(table_name, pa.table(columns), **options)
 
 
-def test_ingest_train_and_predict_match_in_process_results(transactional, connection):
+@pytest.mark.parametrize("call", ["train_tree('t', 'y'", "train_model('t', 'y', kind := 'tree'"])
+def test_ingest_train_and_predict_match_in_process_results(transactional, connection, call):
     connection.execute(f"CREATE TABLE t AS {DATASET_QUERY}")
     assert ingest_table(transactional, "t", connection.table("t").to_arrow_table()) == 300
-    training_sql = "CREATE TABLE model AS FROM train_tree('t', 'y', max_depth := ?)"
+    training_sql = f"CREATE TABLE model AS FROM {call}, max_depth := ?)"
     connection.execute(training_sql, [2])
     transactional.cursor().execute(training_sql, [2]).close()  # the result is never fetched
     transactional.commit()
