@@ -381,7 +381,7 @@ def test_a_batch_of_small_groups_gives_the_same_node_table(connection, monkeypat
         return models
 
     monkeypatch.setattr(grouped, "fit_batch", fit_and_count)
-    query = f"FROM train_tree('t', {options}, group_by := 'g')"
+    query = f"FROM train_tree('t', {options}, derived_features := false, group_by := 'g')"
     nodes = fetch_rows(connection, query)
     assert sum(batch_sizes) >= 18
     monkeypatch.setattr(grouped, "plan_batches", lambda *_: [])
