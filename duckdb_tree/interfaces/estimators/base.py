@@ -101,8 +101,8 @@ class NodeTableEstimator(BaseEstimator):
         self.n_features_in_ = frame.column_count
         if frame.names:
             self.feature_names_in_ = np.array(names, object)
-        else:
-            vars(self).pop("feature_names_in_", None)
+        elif hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
 
     def _score_rows(self, function: scoring.ChunkFunction, X: Any) -> Array:
         check_is_fitted(self)
