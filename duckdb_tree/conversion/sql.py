@@ -10,6 +10,7 @@ from duckdb_tree.conversion.dialect import Dialect
 from duckdb_tree.conversion.duckdb_dialect import DuckDBDialect
 from duckdb_tree.conversion.naive_bayes_sql import format_naive_bayes_scores
 from duckdb_tree.conversion.postgres_dialect import PostgresDialect
+from duckdb_tree.conversion.tree_lists_sql import TreeLists, needs_tree_lists
 from duckdb_tree.data.literals import format_quoted_identifier
 from duckdb_tree.errors import Argument, TreeError, suggest_name
 from duckdb_tree.model.arguments import find_requested_class
@@ -82,6 +83,8 @@ class _ModelFormatter:
         self._labels = [dialect.format_label(model.target, text) for text in model.classes]
         self._predicate_formatters = create_predicate_formatters(model, True, dialect.predicate_formatter_class)
         self._naive_bayes_scores = format_naive_bayes_scores(model, dialect, self._predicate_formatters)
+        has_tree_lists = isinstance(dialect, DuckDBDialect) and needs_tree_lists(model)
+        self._tree_lists = TreeLists(model) if has_tree_lists else None
 
     def format_output(self, class_index: int | None) -> str:
         """Return SQL for a class's probability, for the value if `class_index` is 0 in regression, or for the label."""
@@ -120,6 +123,8 @@ class _ModelFormatter:
 
         if model.tree_count == 1:
             return self._format_subtree(0, format_leaf)
+        if self._tree_lists:
+            return f"({self._tree_lists.format_sum(self._nodes.roots, values)} / {model.tree_count})"
         return f"({dialect.format_sum(self._format_trees(self._nodes.roots, format_leaf))} / {model.tree_count})"
 
     def _format_linked_scores(self, output: RawScores, class_index: int | None) -> str:
@@ -154,6 +159,9 @@ class _ModelFormatter:
         scores = []
         for score_index, baseline in enumerate(baselines):
             roots = self._nodes.roots[self._model.tree_scores == score_index]
+            if self._tree_lists:
+                scores.append(self._tree_lists.format_sum(roots, self._nodes.value, baseline))
+                continue
             trees = self._format_trees(roots, lambda leaf: format_double(self._nodes.value.item(leaf)))
             scores.append(self._dialect.format_sum([format_double(baseline), *trees]))
         return scores
@@ -170,6 +178,9 @@ class _ModelFormatter:
 
     def _format_soft_vote(self) -> str:
         """Each tree yields a row number in a matrix of the distinct probability vectors."""
+        if self._tree_lists:
+            sums = self._tree_lists.format_array_sum(self._nodes.roots, self._nodes.outputs)
+            return self._dialect.format_best_label(sums, self._labels)
         number_by_vector: dict[tuple[float, ...], int] = {}
 
         def format_row_number(leaf: int) -> str:
