@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 
 # The parent holds the other end of standard input, so reading it returns when the parent exits, even by SIGKILL.
 # The pipe is first moved to another descriptor: on Windows, importing NumPy queries standard input, and so would wait
@@ -28,9 +29,14 @@ gc.set_threshold(100_000)
 """
 
 
-def start_worker(script: str, stderr: int = subprocess.DEVNULL) -> subprocess.Popen[bytes]:
-    """Run Python source in a process that has this one's import path, and does not outlive it."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+def start_worker(
+    script: str, stderr: int = subprocess.DEVNULL, variables: Mapping[str, str] | None = None
+) -> subprocess.Popen[bytes]:
+    """Run Python source in a process that has this one's import path, and does not outlive it.
+
+    `variables` are added to its environment.
+    """
+    environment = {**os.environ, **(variables or {}), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     command = [sys.executable, "-P", "-c", _PROLOGUE + script]
     process = subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=stderr, env=environment

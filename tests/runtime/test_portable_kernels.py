@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from duckdb_tree.interfaces.cli.commands.compile import _create_compiler_variables
+from duckdb_tree.interfaces.cli.main import main
 from duckdb_tree.runtime import kernel_cache
 from duckdb_tree.runtime.cpu_targets import CPU_TARGETS, Processor, find_supported_targets
 from duckdb_tree.runtime.numba_internals import get_processor
@@ -73,8 +75,8 @@ def built_package(tmp_path_factory):
     shutil.copytree(Path(kernel_cache.__file__).parent, directory / "duckdb_tree/runtime")
     (directory / "duckdb_tree/__init__.py").touch()
     (directory / "duckdb_tree/toy.py").write_text(KERNELS)
-    *_, target = SUPPORTED_TARGETS.values()
-    run_kernels(directory, "add_one", "square", NUMBA_CPU_NAME=target.cpu_name, NUMBA_CPU_FEATURES=target.features)
+    *_, target_name = SUPPORTED_TARGETS
+    run_kernels(directory, "add_one", "square", **_create_compiler_variables(target_name))
     return directory
 
 
@@ -107,12 +109,23 @@ def test_missing_kernels_compile_and_link_beside_bundled_ones(installation):
         {"prologue": "import numba, importlib.machinery as m; m.EXTENSION_SUFFIXES.insert(0, '.other.so')"},
         {"prologue": "open('duckdb_tree/runtime/simd.py', 'a').write('# edited')"},
         {"NUMBA_BOUNDSCHECK": "1"},
-        {"NUMBA_CPU_NAME": get_processor().cpu_name},
     ],
-    ids=["numba", "llvmlite", "python", "source", "bounds_checks", "explicit_cpu"],
+    ids=["numba", "llvmlite", "python", "source", "bounds_checks"],
 )
 def test_bundled_kernels_are_ignored_after_a_change(installation, difference):
     assert run_kernels(installation, "add_one", **difference) == ["121 compiled"]
+
+
+def test_compiling_for_the_host_replaces_bundled_kernels(installation):
+    assert run_kernels(installation, "add_one", **_create_compiler_variables(None)) == ["121 compiled"]
+    shutil.rmtree(installation / "duckdb_tree/runtime" / kernel_cache.BUNDLED_ROOT.name)
+    assert run_kernels(installation, "add_one") == ["121 loaded"]
+
+
+def test_compile_command_refuses_a_target_that_the_host_cannot_run(capsys):
+    target_name = next(name for name in CPU_TARGETS if name not in SUPPORTED_TARGETS)
+    assert main(["compile", "--target", target_name]) == 1
+    assert f"cannot compile for --target {target_name}" in capsys.readouterr().err
 
 
 @pytest.mark.skipif("x86-64-v2" not in SUPPORTED_TARGETS, reason="the aarch64 target has no optional features")

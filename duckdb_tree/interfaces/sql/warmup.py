@@ -9,7 +9,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import duckdb
 import pyarrow as pa
@@ -37,12 +37,20 @@ SELECT sin(i) AS x, nullif(i % 7, 6) AS n, 'c' || i % 5 AS c, DATE '2000-01-01' 
     1 + i % 3 AS w
 FROM range(1200) AS numbers(i)
 """
+# A timestamp, a key, a text of several words, a list and a struct, which all get derived features.
+_DERIVED_SOURCE_QUERY = """
+SELECT * EXCLUDE i, d + INTERVAL (i % 24) HOUR AS moment, 'k' || i % 150 AS key, 'w' || i % 11 || ' ' || c AS words,
+    [c, 'e' || i % 4] AS elements, {'x': x} AS fields
+FROM (SELECT *, row_number() OVER () AS i FROM t)
+"""
 _TARGETS = ("(x > 0) <> (c < 'c2')", "'k' || (2 * x + i % 5)::INTEGER", "'k' || i % 300", "2 + x + i % 5")
 # Each is combined with each of a learner's choices. With over 256 bins or classes, an index has two bytes.
 _VARIANTS: tuple[dict[str, object], ...] = ({}, {"max_bins": 1000}, {"weight": "w"}, {"max_bins": 1000, "weight": "w"})
 _CHOICE_OPTIONS = ("algorithm", "utility", "loss")  # those that select kernels
+# Without `trees`, boosting holds out rows, from which it chooses its rounds and settings.
+_VALIDATED: dict[str, object] = {"trees": None, "max_depth": None, "early_stopping_rounds": 1, "learning_rate": 1}
 _OTHER_OPTIONS: tuple[dict[str, object], ...] = (
-    {"trees": None, "max_depth": None, "early_stopping_rounds": 1, "learning_rate": 1},
+    _VALIDATED,
     {"prune": "cost_complexity"},
     {"prune": "mdl"},
     {"class_weight": "balanced"},
@@ -67,11 +75,11 @@ _OTHER_CALLS = (
 )
 
 
-def compile_all_kernels() -> None:
-    """Divide the learners and targets among one worker for each core."""
+def compile_all_kernels(variables: Mapping[str, str]) -> None:
+    """Divide the learners and targets among one worker for each core, with `variables` in its environment."""
     worker_count = min(get_cpu_count(), _MAX_WORKERS)
     scripts = [f"warmup.run_workloads(udf_connection, {index}, {worker_count})" for index in range(worker_count)]
-    for worker in [start_worker(_WORKER_SCRIPT + script, subprocess.PIPE) for script in scripts]:
+    for worker in [start_worker(_WORKER_SCRIPT + script, subprocess.PIPE, variables) for script in scripts]:
         assert worker.stderr
         with worker.stderr:
             last_line = worker.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
@@ -145,6 +153,18 @@ def run_workloads(udf_connection: duckdb.DuckDBPyConnection, worker_index: int, 
                 for statement in calls:
                     if "'m'" in statement or learner.kind == "tree":
                         _try_statement(connection, statement)
+        for connection in connections:
+            _run_derived_workload(connection, learner)
+
+
+def _run_derived_workload(connection: duckdb.DuckDBPyConnection, learner: LearnerSpec) -> None:
+    """Train and score on `t` with further columns, which replaces `t` and `m`."""
+    if "derived_features" not in learner.option_names:
+        return
+    connection.execute(f"CREATE OR REPLACE TABLE t AS {_DERIVED_SOURCE_QUERY}")
+    for variant in _VARIANTS:
+        if _try_statement(connection, f"CREATE OR REPLACE TABLE m AS {_format_training(learner, variant)}"):
+            _try_statement(connection, "SELECT predict('m', t), predict_explain('m', t) FROM (FROM t LIMIT 3) AS t")
 
 
 def _try_statement(connection: duckdb.DuckDBPyConnection, statement: str) -> bool:
@@ -158,6 +178,8 @@ def _iter_trainings(learner: LearnerSpec) -> Iterator[str]:
     choice_names = [name for name in _CHOICE_OPTIONS if name in learner.option_names]
     choices = [{name: choice} for name in choice_names for choice in OPTION_SPECS[name].domain.choices]
     combinations = [variant | choice for variant in _VARIANTS for choice in choices or [{}]]
+    if "early_stopping_rounds" in learner.option_names:
+        combinations += [_VALIDATED | options for options in (*_VARIANTS, {"order_by": "d"}, {"fold_by": "n"})]
     yield from dict.fromkeys(_format_training(learner, options) for options in (*combinations, *_OTHER_OPTIONS))
     if not learner.is_supervised:
         return
