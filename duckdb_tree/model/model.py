@@ -70,6 +70,7 @@ class Model(ModelSignature):
         return [column for column in self.features if column.name in names]
 
     def require_intervals(self) -> IntervalCalibration:
+        self.require_target()
         self.require_regression()
         if not self.interval_calibration:
             reason = "the model has no calibration, which only forests and validated boosted trees get from training"

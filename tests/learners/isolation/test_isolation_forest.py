@@ -206,9 +206,10 @@ def test_drift_names_the_changed_column(connection):
 def test_invalid_calls_are_errors(connection):
     create_orders(connection, 100)
     train_forest(connection, ", trees := 2")
-    for function in ("tree_evaluate", "tree_confusion", "tree_sweep_thresholds", "tree_importance"):
+    for function in ("tree_evaluate", "tree_confusion", "tree_sweep_thresholds", "tree_importance", "tree_calibrate"):
         assert_query_error(connection, f"FROM {function}('m', 't')", function, "'isolation_forest' has no target")
-    assert_query_error(connection, "SELECT predict_proba('m', t) FROM t", "'isolation_forest' has no target")
+    for function in ("predict_proba", "predict_interval"):
+        assert_query_error(connection, f"SELECT {function}('m', t) FROM t", "'isolation_forest' has no target")
     assert_query_error(connection, "FROM train_isolation_forest('t', sample_rows := 1)", "sample_rows cannot be 1")
     assert_query_error(connection, "FROM train_isolation_forest('t', group_by := 'x')", "no column 'x'")
     assert_query_error(connection, "WITH e AS (FROM t LIMIT 0) FROM train_isolation_forest('e')", "has no rows")
