@@ -69,8 +69,7 @@ def _build_histogram(rows: BoostingRowState, tree: TreeState, block: int, node: 
     sample = rows.sample
     start, stop = _get_node_range(sample, block, node)
     positions = sample.partitions[tree.nodes[node].depth % 2, start:stop]
-    word_count = tree.status[0].word_count
-    build_packed_histogram(rows.bundles, sample.row_major, sample.packed_words, positions, word_count, out)
+    build_packed_histogram(rows.bundles, sample.row_major, sample.packed_words, positions, get_packing(tree), out)
 
 
 @jit_inline
