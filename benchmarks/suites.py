@@ -17,6 +17,8 @@ ESTIMATED_SECONDS_BY_SUITE = {
     "explanations": 90,
     "boosting": 500,
     "intervals": 400,
+    "raw": 200,
+    "tabarena": 400,
     "groups": 60,
     "evaluation": 110,
     "lookahead": 190,
