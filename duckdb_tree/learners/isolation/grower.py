@@ -10,7 +10,7 @@ from duckdb_tree.learners.isolation.splits import SplitScratch, draw_split, goes
 from duckdb_tree.learners.isolation.tails import TailSplit
 from duckdb_tree.model.tree import CATEGORICAL, IS_MISSING, LEAF
 from duckdb_tree.runtime.hashing import combine_hash, reduce_to_range
-from duckdb_tree.runtime.jit import Array, Record, jit_inline, jit_internal, jit_kernel
+from duckdb_tree.runtime.jit import Array, Record, jit_inline, jit_internal, jit_kernel, to_int64
 from duckdb_tree.training.splitting.types import SPLIT_INFO_DTYPE
 
 _SEARCHED_FEATURE_COUNT = 8
@@ -215,7 +215,7 @@ def _count_reachable_rows(
 def _compute_left_fraction(data: TrainingRows, nodes: Array, splits: Array, index: int, scratch: SplitScratch) -> float:
     """Return the fraction of the node's rows that would go left if its feature were independent of the others."""
     split = splits[index]
-    feature = np.int64(split.feature)
+    feature = to_int64(split.feature)
     _count_reachable_rows(data, nodes, splits, index, feature, scratch)
     bins = data.bins[data.features[feature].bin_start : data.features[feature].bin_stop]
     left_count = 0.0
