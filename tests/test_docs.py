@@ -10,6 +10,7 @@ import pytest
 from duckdb_tree import limits
 from duckdb_tree.interfaces.cli.main import main
 from duckdb_tree.interfaces.flight.limits import ServerLimits
+from duckdb_tree.learners.registry import LEARNERS
 from duckdb_tree.learners.stream import parameters as stream_parameters
 from tests.support.sql import fetch_rows
 
@@ -74,9 +75,15 @@ def test_workflow_script_reaches_the_right_conclusions(connection):
     ]
 
 
-def test_options_page_is_up_to_date():
-    actual = OPTIONS_GENERATOR["OUTPUT_PATH"].read_text("utf-8")
-    assert actual == OPTIONS_GENERATOR["format_options_page"](), "run python docs/generate_options.py"
+def test_option_tables_are_up_to_date():
+    for page, expected in OPTIONS_GENERATOR["generate_pages"]().items():
+        assert page.read_text("utf-8") == expected, "run python docs/generate_options.py"
+
+
+def test_each_learner_has_one_table_of_options():
+    manual_text = "".join(page.read_text("utf-8") for page in PAGES)
+    functions = OPTIONS_GENERATOR["BLOCK_PATTERN"].findall(manual_text)
+    assert sorted(functions) == sorted(spec.train_function for spec in LEARNERS.values())
 
 
 def test_options_page_matches_macro_signatures(connection):

@@ -40,7 +40,8 @@ RECORDED_OPTIONS = (
     "derived_features",
 )
 _INNER_FOLD_COUNT = 5  # of the cross-validation that selects a complexity
-# The default smoothing. docs/probabilities.md says how these were chosen.
+# The default smoothing. These were chosen by 4-fold cross-validation on the training rows of the benchmarks' 22 smaller
+# public data sets, and on 29 small tables from R packages.
 _REGRESSION_SMOOTHING = 32.0
 _MIN_CLASS_SMOOTHING = 6.0
 _MIN_EXPLAINED_FRACTION = 0.05

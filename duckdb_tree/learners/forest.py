@@ -36,7 +36,8 @@ from duckdb_tree.training.splitting.monotone import resolve_monotone
 _ROWS_PER_BATCH = 1 << 20  # small trees grow in batches, which share the Python overhead of each level
 
 _MIN_DEFAULT_TREE_COUNT = 20
-# The default leaf size and smoothing. docs/forests.md says how these were chosen.
+# The default leaf size is the least that keeps the forest within _NODE_BUDGET. The pilot trees then measure the noise,
+# as their best out-of-bag smoothing, and the leaf size is raised in proportion to it.
 _NODE_BUDGET = 3_000_000
 _PILOT_TREE_COUNT = 16
 _SMOOTHING_PER_LEAF_ROW = 16

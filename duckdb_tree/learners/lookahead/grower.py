@@ -19,7 +19,8 @@ from duckdb_tree.training.pruning.pruner import prune_tree
 from duckdb_tree.training.splitting.types import create_feature_layout
 
 MAX_PLANNED_LEAVES = 32  # a larger tree is greedy below these
-# These apply to a tree that will be pruned. docs/lookahead.md says how they were chosen.
+# These apply to a tree that will be pruned. They were chosen on validation splits of the training rows of the
+# benchmarks' public data sets, and on generated noise.
 _ERROR_WEIGHT = 1.5  # of the misclassified weight, which is added to the impurity
 _CLASS_SPLIT_COST = 4.0  # in units of a row's mean loss
 _REGRESSION_SPLIT_COST = 12.0
