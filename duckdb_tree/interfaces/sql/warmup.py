@@ -179,7 +179,8 @@ def _iter_trainings(learner: LearnerSpec) -> Iterator[str]:
     choices = [{name: choice} for name in choice_names for choice in OPTION_SPECS[name].domain.choices]
     combinations = [variant | choice for variant in _VARIANTS for choice in choices or [{}]]
     if "early_stopping_rounds" in learner.option_names:
-        combinations += [_VALIDATED | options for options in (*_VARIANTS, {"order_by": "d"}, {"fold_by": "n"})]
+        combinations += [_VALIDATED | variant for variant in _VARIANTS]
+        combinations += [_VALIDATED | {"order_by": "d"}, _VALIDATED | {"fold_by": "n"}]
     yield from dict.fromkeys(_format_training(learner, options) for options in (*combinations, *_OTHER_OPTIONS))
     if not learner.is_supervised:
         return
