@@ -75,6 +75,11 @@ def test_workflow_script_reaches_the_right_conclusions(connection):
     ]
 
 
+def test_forecast_script_gains_from_a_ratio(connection):
+    [(level_rmse, ratio_rmse)] = connection.execute((ROOT / "examples/sql/forecast.sql").read_text("utf-8")).fetchall()
+    assert ratio_rmse < 0.7 * level_rmse
+
+
 def test_option_tables_are_up_to_date():
     for page, expected in OPTIONS_GENERATOR["generate_pages"]().items():
         assert page.read_text("utf-8") == expected, "run python docs/generate_options.py"

@@ -16,7 +16,7 @@ from duckdb_tree.learners.boosting.saved_scores import WeightedScores
 from duckdb_tree.learners.boosting.shard import BoostingShard
 from duckdb_tree.learners.boosting.split_search import GradientSearch
 from duckdb_tree.learners.boosting.state import SumScales
-from duckdb_tree.learners.boosting.time_axis import TimeUse, find_last_period
+from duckdb_tree.learners.boosting.time_axis import TimeUse, find_day_features, find_last_period
 from duckdb_tree.losses.base import LEAF_DTYPE, LossLeaves
 from duckdb_tree.runtime.jit import Array
 from duckdb_tree.runtime.numba_internals import bind_kernel
@@ -30,6 +30,7 @@ _RANDOM_THRESHOLD_COUNT = 2
 class Candidate(NamedTuple):
     parameters: Hyperparameters
     time_use: TimeUse = TimeUse.FULL
+    splits_days: bool = True  # by the day of the month or of the year
     splits_large_keys: bool = True  # by subsets of their categories, as well as by their learned scores
     seed_offset: int = 0  # so that the members of an average sample different rows
 
@@ -104,6 +105,8 @@ class Run:
         binnings = problem.metadata.binnings
         times = problem.time_axis.features if problem.time_axis else ()
         omitted = set(times) if candidate.time_use == TimeUse.NONE else set()
+        if not candidate.splits_days:
+            omitted.update(find_day_features(binnings))
         if not candidate.splits_large_keys:
             omitted.update(problem.large_keys)
         max_bins = {}

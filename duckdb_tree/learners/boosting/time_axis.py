@@ -11,6 +11,8 @@ import numpy as np
 
 from duckdb_tree.data.column_matching import find_column_indices
 from duckdb_tree.data.column_types import TypeCategory
+from duckdb_tree.features.base import Feature
+from duckdb_tree.features.calendar import CalendarParts
 from duckdb_tree.features.expansion import may_derive_features
 from duckdb_tree.options import Options
 from duckdb_tree.training.binning.feature_binning import FeatureBinning
@@ -18,6 +20,8 @@ from duckdb_tree.training.binning.feature_binning import FeatureBinning
 _MIN_TIME_COUNT = 5  # fewer distinct times are periods, like categories
 _MAX_MISSING_FRACTION = 0.05  # a time that rows often lack is an attribute of theirs, not the time of the row
 _LAST_PERIOD_FRACTION = 0.1  # of the training rows
+# With the weekday, these parts identify single days as well as the date does.
+_DAY_PARTS = ("day", "dayofyear")
 
 
 class TimeUse(StrEnum):
@@ -51,6 +55,16 @@ def find_time_axis(binnings: list[FeatureBinning], row_count: int, options: Opti
         return None
     # Of a birth date, a sign-up date and an order date, the row's own time is the latest.
     return TimeAxis(tuple(times), max(complete_times, key=lambda index: _find_median(binnings[index])))
+
+
+def find_day_features(binnings: list[FeatureBinning]) -> list[int]:
+    return [
+        index
+        for index, binning in enumerate(binnings)
+        if isinstance(feature := binning.column, Feature)
+        and isinstance(feature.transform, CalendarParts)
+        and feature.part in _DAY_PARTS
+    ]
 
 
 def find_last_period(binning: FeatureBinning, training_fraction: float) -> int:

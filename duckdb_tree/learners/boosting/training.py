@@ -16,7 +16,7 @@ from duckdb_tree.learners.boosting.run import Candidate, Run
 from duckdb_tree.learners.boosting.run_setup import Validation
 from duckdb_tree.learners.boosting.saved_scores import WeightedScores
 from duckdb_tree.learners.boosting.shard import BoostingShard
-from duckdb_tree.learners.boosting.time_axis import TimeUse
+from duckdb_tree.learners.boosting.time_axis import TimeUse, find_day_features
 from duckdb_tree.learners.boosting.totals import fit_baseline_shifts
 from duckdb_tree.learners.boosting.validation import choose_folds
 from duckdb_tree.runtime.jit import Array
@@ -86,8 +86,7 @@ def _train_with_validation(problem: Problem) -> Ensemble:
     portfolio = choose_portfolio(problem.options, problem.metadata.row_count, problem.output_count)
     time_folds = _choose_folds(problem, portfolio, is_by_time=True) if problem.time_axis else []
     folds = time_folds or _choose_folds(problem, portfolio, is_by_time=False)
-    time_use = _select_time_use(problem, folds)
-    candidates = [candidate._replace(time_use=time_use) for candidate in portfolio.candidates]
+    candidates = _restrict_time_features(problem, portfolio.candidates, folds)
     trials = run_trials(problem, candidates, folds, _BLENDED_LOSS_FACTOR if portfolio.share_count > 1 else 1.0)
     weighted_trials = weigh_trials(problem, trials, portfolio.share_count)
     held_out = [scores for trial, weight in weighted_trials for scores in _list_held_out(trial, folds, weight)]
@@ -116,12 +115,19 @@ def _choose_folds(problem: Problem, portfolio: Portfolio, is_by_time: bool) -> l
     return [Fold(validation) for validation in validations]
 
 
-def _select_time_use(problem: Problem, folds: Sequence[Fold]) -> TimeUse:
+def _restrict_time_features(problem: Problem, candidates: list[Candidate], folds: Sequence[Fold]) -> list[Candidate]:
+    """Find, with a fast setting, which splits on time carry over to the rows of `folds`."""
     if not problem.time_axis or not problem.time_axis.features:
-        return TimeUse.FULL
+        return candidates
     fast = create_fast_candidate(problem.options, problem.metadata.row_count)
-    candidates = [fast._replace(time_use=time_use) for time_use in (TimeUse.LAST_PERIOD, TimeUse.FULL, TimeUse.NONE)]
-    return min(run_trials(problem, candidates, folds), key=lambda trial: trial.loss).candidate.time_use
+    uses = [fast._replace(time_use=time_use) for time_use in (TimeUse.LAST_PERIOD, TimeUse.FULL, TimeUse.NONE)]
+    best = min(run_trials(problem, uses, folds), key=lambda trial: trial.loss)
+    chosen = best.candidate
+    if find_day_features(problem.metadata.binnings):
+        without_days = chosen._replace(splits_days=False)
+        if run_trial(problem, without_days, folds, loss_to_beat=best.loss).loss < best.loss:
+            chosen = without_days
+    return [candidate._replace(time_use=chosen.time_use, splits_days=chosen.splits_days) for candidate in candidates]
 
 
 def _train_member(

@@ -25,7 +25,7 @@ def test_early_stopping_selects_the_best_round_and_refits_on_all_rows(any_connec
     info, roots = fetch_info(any_connection), [node for node in nodes if node["parent_id"] is None]
     losses, round_count = info["validation_loss"], info["options"]["trees"]
     assert round_count == 1 + np.argmin(losses) < len(losses)
-    assert [root["row_count"] for root in roots] == [1500] * 3 * round_count
+    assert [root["row_count"] for root in roots] == [1500] * 3 * sum(member["trees"] for member in info["members"])
 
 
 def test_validation_loss_estimates_the_test_loss(connection):
@@ -48,7 +48,7 @@ def test_validation_keeps_groups_together(connection, option):
     assert min(fetch_info(connection)["validation_loss"]) < 0.5
     nodes = train_model(connection, f"{option} := 'G', features := ['x']")
     assert min(fetch_info(connection)["validation_loss"]) > 0.6
-    assert drop_info(train_model(connection, f"{option} := 'g'")) == drop_info(nodes)
+    assert drop_info(train_model(connection, f"{option} := 'g', exclude := ['g']")) == drop_info(nodes)
 
 
 def test_order_by_validates_on_the_latest_rows(connection):
@@ -107,7 +107,7 @@ def test_monotone_holds_on_a_grid(connection, options):
 @pytest.mark.parametrize(
     ("row_count", "options"),
     [
-        (300_000, "trees := 2, row_fraction := 1, exclude := ['joined']"),
+        (300_000, "trees := 2, row_fraction := 1, exclude := ['joined'], derived_features := false"),
         (30_000, "learning_rate := 1, fold_by := 'city'"),
     ],
 )

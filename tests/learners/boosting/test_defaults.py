@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from duckdb_tree.learners.boosting.hyperparameters import list_candidates
-from duckdb_tree.options import Options
+from duckdb_tree.learners.boosting.hyperparameters import create_base_parameters
 from tests.support.boosting import create_new_rows, create_table, store_model
 from tests.support.sql import assert_query_error, fetch_column, fetch_rows, fetch_value
 
@@ -59,11 +58,10 @@ def test_there_is_no_cliff_at_a_table_size(connection):
 
 def test_defaults_change_smoothly_with_the_row_count():
     row_counts = np.geomspace(10, 1e9, 2000).astype(int).tolist()
-    for smaller, larger in itertools.pairwise(list_candidates(Options(), count) for count in row_counts):
-        for before, after in zip(smaller, larger, strict=True):
-            assert after.max_depth - before.max_depth in (0, 1)
-            for name in ("learning_rate", "l2_regularization", "row_fraction", "feature_fraction"):
-                assert getattr(after, name) == pytest.approx(getattr(before, name), rel=0.2)
+    for before, after in itertools.pairwise(map(create_base_parameters, row_counts)):
+        assert after.max_depth - before.max_depth in (0, 1)
+        for name in ("learning_rate", "l2_regularization", "row_fraction", "feature_fraction"):
+            assert getattr(after, name) == pytest.approx(getattr(before, name), rel=0.2)
 
 
 @settings(max_examples=12)
@@ -133,7 +131,7 @@ def test_the_learning_rate_suits_the_number_of_rounds(connection, round_count):
 
 def test_only_the_learning_rate_follows_trees(connection):
     create_table(connection, 1000, "u(1) AS a, u(2) AS b, u(3) AS c, (a < 500) = (b < 500) OR c < 200 AS y")
-    store_model(connection)
+    store_model(connection, "trees := 300")
     default_options = fetch_options(connection)
     store_model(connection, "trees := 7")
     changed = {name for name, value in fetch_options(connection).items() if value != default_options[name]}
@@ -141,9 +139,9 @@ def test_only_the_learning_rate_follows_trees(connection):
 
 
 @pytest.mark.parametrize("columns", [NOISY_COLUMNS, "u(1) AS a, u(2) AS b, sin(a / 200) * b AS y"])
-def test_the_recorded_options_train_the_same_trees(connection, columns):
+def test_the_recorded_options_of_one_member_train_the_same_trees(connection, columns):
     create_table(connection, 800, columns)
-    store_model(connection)
+    store_model(connection, "effort := 'low'")
     query = "SELECT * EXCLUDE (info) FROM m ORDER BY tree_id, node_id"
     expected = fetch_rows(connection, query)
     options = {name: value for name, value in fetch_options(connection).items() if value is not None}
