@@ -57,6 +57,11 @@ def test_links_resolve(page):
         assert not anchor or anchor in find_anchors(target)
 
 
+def test_index_links_to_every_page():
+    linked_names = re.findall(r"\]\(([\w-]+\.md)", (ROOT / "docs/README.md").read_text("utf-8"))
+    assert {"README.md", *linked_names} == {page.name for page in ROOT.glob("docs/*.md")}
+
+
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/sql/*.sql")), ids=lambda script: script.name)
 def test_example_scripts_run(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
