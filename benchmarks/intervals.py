@@ -1,6 +1,5 @@
 """Coverage and interval score on public data, against conformalized quantile regression and two quantile models."""
 
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,22 +50,24 @@ def load_tables(connection, name):
 
 
 def encode_features(connection):
-    """Return the training and the test features for LightGBM: times as numbers, and text as categories."""
+    """Return the training and the test matrix, with times as numbers, and the indices of the categorical columns."""
     frames = [connection.sql(f"SELECT * EXCLUDE (target) FROM {table}").df() for table in ("train", "test")]
     rows = pd.concat(frames, ignore_index=True)
     columns = {}
+    categorical_indices = []
     for name, sql_type, *_ in connection.execute("DESCRIBE SELECT * EXCLUDE (target) FROM train").fetchall():
         if sql_type == "VARCHAR":
             if rows[name].nunique() <= MAX_CATEGORY_COUNT:
-                columns[name] = rows[name].astype("category")
+                categorical_indices.append(len(columns))
+                columns[name] = rows[name].astype("category").cat.codes
         elif sql_type.startswith(("DATE", "TIMESTAMP")):
             times = rows[name].dt
             columns[name] = (rows[name] - rows[name].min()).dt.total_seconds()
             columns |= {f"{name}_{part}": getattr(times, part) for part in ("hour", "dayofweek", "dayofyear")}
         elif not sql_type.endswith("]"):
             columns[name] = rows[name].astype(float)
-    features = pd.DataFrame(dict(enumerate(columns.values()))).add_prefix("x")
-    return features[: len(frames[0])], features[len(frames[0]) :]
+    features = pd.DataFrame(columns).to_numpy(float)
+    return features[: len(frames[0])], features[len(frames[0]) :], categorical_indices
 
 
 def fetch_targets(connection, table):
@@ -75,13 +76,13 @@ def fetch_targets(connection, table):
 
 def measure_peers(connection):
     """Return, for each coverage, the quality of MAPIE and that of a pair of quantile models."""
-    features, test_features = encode_features(connection)
+    features, test_features, categorical_indices = encode_features(connection)
     targets, test_targets = (fetch_targets(connection, table) for table in ("train", "test"))
     fit_rows, calibration_rows = train_test_split(range(len(targets)), test_size=CALIBRATION_FRACTION, random_state=0)
 
     def fit_quantile(quantile, rows):
         regressor = lightgbm.LGBMRegressor(objective="quantile", alpha=quantile, verbose=-1, n_jobs=1)
-        return regressor.fit(features.iloc[rows], targets[rows])
+        return regressor.fit(features[rows], targets[rows], categorical_feature=categorical_indices)
 
     median = fit_quantile(0.5, fit_rows)
     results = []
@@ -89,7 +90,7 @@ def measure_peers(connection):
         quantiles = (1 - coverage) / 2, (1 + coverage) / 2
         estimators = [*(fit_quantile(quantile, fit_rows) for quantile in quantiles), median]
         mapie = ConformalizedQuantileRegressor(estimators, confidence_level=coverage, prefit=True)
-        mapie.conformalize(features.iloc[calibration_rows], targets[calibration_rows])
+        mapie.conformalize(features[calibration_rows], targets[calibration_rows])
         mapie_bounds = mapie.predict_interval(test_features)[1][:, :, 0].T
         pair_bounds = [fit_quantile(quantile, slice(None)).predict(test_features) for quantile in quantiles]
         results.append([measure_quality(test_targets, *bounds, coverage) for bounds in (mapie_bounds, pair_bounds)])
@@ -97,22 +98,14 @@ def measure_peers(connection):
 
 
 def measure_model(connection, kind):
-    """Return the quality for each coverage, and the CPU time of predict_interval over that of predict."""
+    """Return the quality for each coverage."""
     call = f"{FUNCTION_BY_KIND[kind]}('train', 'target', task := 'regression')"
     connection.execute(f"CREATE OR REPLACE TABLE model AS FROM {call}")
     results = []
     for coverage in COVERAGES:
         query = f"SELECT target::DOUBLE, i.* FROM (SELECT *, predict_interval('model', test, {coverage}) i FROM test)"
         results.append(measure_quality(*connection.sql(query).fetchnumpy().values(), coverage))
-
-    def measure_cpu_time(expression):
-        start = time.process_time()
-        connection.execute(f"SELECT sum({expression}) FROM (SELECT test.* FROM test, range(10)) r").fetchall()
-        return time.process_time() - start
-
-    expressions = "predict_interval('model', r).upper", "predict('model', r)"
-    interval_time, prediction_time = (min(map(measure_cpu_time, [expression] * 2)) for expression in expressions)
-    return results, interval_time / prediction_time
+    return results
 
 
 def format_percentages(fractions):
@@ -125,7 +118,7 @@ def iter_rows(names):
         load_tables(connection, name)
         peer_results = measure_peers(connection)
         for kind in FUNCTION_BY_KIND:
-            results, time_ratio = measure_model(connection, kind)
+            results = measure_model(connection, kind)
             score_ratios = [
                 result.score / min(peer.score for peer in peers)
                 for result, peers in zip(results, peer_results, strict=True)
@@ -137,7 +130,6 @@ def iter_rows(names):
                 format_percentages(results[0].tercile_coverages),
                 format_percentages(peer.coverage for peer in peer_results[0]),
                 ", ".join(f"{ratio:.2f}" for ratio in score_ratios),
-                f"{time_ratio:.1f}×",
             )
 
 
@@ -152,7 +144,6 @@ def main():
         "of 80%, by tercile of width",
         "of MAPIE's, the pair's 80%",
         "score over the better peer's, at 80, 95%",
-        "CPU time over `predict`'s",
     ]
     print_table(header, iter_rows(RANDOM_SPLITS), "random")
     print_table(header, iter_rows(LATER_PERIODS), "later")

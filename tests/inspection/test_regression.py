@@ -34,9 +34,8 @@ def test_metrics_match_scikit_learn(model_connection):
     expected["loss"] = metrics.mean_squared_error(targets, predictions)
     expected["baseline_loss"] = targets.var()
     expected["bias"] = (predictions - targets).mean()
-    assert fetch_metrics(model_connection) == pytest.approx(
-        {"row_count": 3000, "baseline_rmse": targets.std(), **expected}
-    )
+    actual = {name: value for name, value in fetch_metrics(model_connection).items() if "interval" not in name}
+    assert actual == pytest.approx({"row_count": 3000, "baseline_rmse": targets.std(), **expected})
 
 
 def test_sql_and_contributions_match_predictions(model_connection):
