@@ -145,9 +145,8 @@ class OutOfBagEvaluator:
         """Return a sample of the rows of `period`, which no stored tree was grown on."""
         rows = select_sampled_rows(self._row_seeds, sample_fraction)
         rows = rows[period.select_rows(self._dataset)[rows]]
-        values = [
-            tree.apply_smoothing(smoothing).value[self._router.find_leaves(tree, rows)] for _, tree in self._trees
-        ]
+        trees = (enforce_monotone(tree.apply_smoothing(smoothing), self._directions) for _, tree in self._trees)
+        values = [tree.value[self._router.find_leaves(tree, rows)] for tree in trees]
         return HeldOutRows.from_dataset(self._dataset, rows, self._row_seeds, sum(values) / len(values))
 
     def _find_oob_indices(self, row_seeds: Array, sample_id: int) -> Array:
