@@ -20,3 +20,8 @@ CREATE OR REPLACE TEMP MACRO tree_sql(model, label := NULL, dialect := 'duckdb',
         {'label': label::VARCHAR, 'dialect': dialect, 'bound': bound, 'coverage': coverage}
     )
 );
+
+-- The model as an ONNX file, in a BLOB.
+CREATE OR REPLACE TEMP MACRO tree_onnx(model) AS (
+    SELECT system.main.from_base64(system.main.__tree_export_onnx(__tree_load_model('tree_onnx', model), 0::BIGINT))
+);

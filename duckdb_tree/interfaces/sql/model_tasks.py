@@ -1,6 +1,8 @@
 """The task that loads a model, and the results of the scalar functions that take one."""
 
+import base64
 import copy
+import importlib.util
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -145,6 +147,14 @@ class ModelTask:
 
     def export_text(self, function: str, arguments: dict[str, Any]) -> str:
         return self.load_model().bind_function(*_EXPORTERS[function])(**arguments)
+
+    def export_onnx(self) -> str:
+        """Return the file in Base64."""
+        if not importlib.util.find_spec("onnx"):
+            raise TreeError("the package onnx is not installed", "install duckdb-tree[onnx]")
+        from duckdb_tree.conversion.onnx.export import export_grouped_onnx, export_onnx
+
+        return base64.b64encode(self.load_model().bind_function(export_onnx, export_grouped_onnx)()).decode()
 
 
 def _create_null_mask(predictor: Predictor, chunk: Chunk) -> pa.BooleanArray | None:

@@ -192,6 +192,10 @@ def _export_texts(job: Job, arguments: pa.Array) -> pa.Array:
     return pa.array([job.task.export_text(job.function, row) for row in arguments.to_pylist()], _VARCHAR)
 
 
+def _export_onnx(job: Job, placeholders: pa.Array) -> pa.Array:
+    return pa.array([job.task.export_onnx()] * len(placeholders), _VARCHAR)
+
+
 def _create_job_udf(function: Callable[..., pa.Array], return_type: pa.DataType, *types: pa.DataType) -> Udf:
     """The UDF takes a job's id, and then the arguments of `function` after the job."""
 
@@ -222,6 +226,7 @@ UDFS = {
     "__tree_predict_interval": _create_row_udf("predict_intervals", INTERVAL_TYPE, pa.float64()),
     "__tree_explain": _create_job_udf(_explain_rows, EXPLANATION_TYPE, _ANY, _VARCHAR, _VARCHAR, _VARCHAR),
     "__tree_export_text": _create_job_udf(_export_texts, _VARCHAR, _ANY),
+    "__tree_export_onnx": _create_job_udf(_export_onnx, _VARCHAR, _BIGINT),
     "__tree_fetch_group_key": _create_job_udf(_fetch_group_keys, _VARCHAR, _BIGINT),
     **{name: _create_job_udf(_fetch_rows, row_type, _BIGINT) for name, row_type in ROW_TYPE_BY_FETCH_UDF.items()},
 }
