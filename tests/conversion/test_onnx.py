@@ -132,6 +132,26 @@ def test_groups_with_different_classes_and_rows_without_a_model(connection):
     assert_onnx_matches_predictions(connection, "probes")
 
 
+@pytest.mark.parametrize(
+    "key", ["DATE '2020-01-01' + (i % 2)::INT", "i % 2 = 0", "i % 2 / 4", "(i % 2)::DECIMAL(4, 1)"]
+)
+def test_group_keys_of_other_types(connection, key):
+    connection.execute(f"CREATE TABLE t AS SELECT {key} AS g, i % 7 x, x / (1 + i % 2) y FROM range(70) r(i)")
+    train_unpruned_tree(connection, "group_by := 'g'")
+    assert_onnx_matches_predictions(connection)
+
+
+def test_an_imported_model_with_zero_as_missing(connection, tmp_path):
+    import lightgbm
+
+    connection.execute("CREATE TABLE t AS SELECT i % 7 - 3e0 AS x, if(x = 0, 9, x) y FROM range(210) r(i)")
+    frame = connection.sql("FROM t").df()
+    parameters = {"zero_as_missing": True, "num_threads": 1, "verbose": -1}
+    lightgbm.train(parameters, lightgbm.Dataset(frame[["x"]], frame.y), 2).save_model(tmp_path / "model.txt")
+    connection.execute(f"CREATE TABLE m AS FROM import_model('{tmp_path}/model.txt')")
+    assert_onnx_matches_predictions(connection)
+
+
 @pytest.mark.parametrize("time_zone", ["UTC", "Etc/GMT+5"])
 def test_calendar_parts_keys_and_fields(connection, time_zone):
     connection.execute(f"SET TimeZone = '{time_zone}'")
@@ -209,6 +229,12 @@ def test_ambiguous_inputs_are_refused(connection, columns, options, message):
     connection.execute(f"CREATE TABLE t AS SELECT {columns}, i = 0 AS y FROM range(2) r(i)")
     train_unpruned_tree(connection, options)
     assert_query_error(connection, _EXPORT_QUERY, message)
+
+
+def test_too_many_groups_are_refused(connection):
+    connection.execute("CREATE TABLE t AS SELECT i // 2 g, i % 2 x, i / 2 y FROM range(202) r(i)")
+    train_unpruned_tree(connection, "group_by := 'g'")
+    assert_query_error(connection, _EXPORT_QUERY, "101 groups", "group_key")
 
 
 def test_the_command_writes_the_same_file(connection, tmp_path, monkeypatch, capsys):

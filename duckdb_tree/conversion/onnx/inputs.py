@@ -62,6 +62,7 @@ def encode_categories(column: Column, texts: Sequence[str]) -> Array:
         return np.array([text == "true" for text in texts], np.float64)
     values = np.array(texts, np.float32 if column.sql_type == "FLOAT" else np.float64).astype(np.float64)
     if column.is_integer and (is_inexact := np.abs(values) > _MAX_EXACT_INTEGER).any():
-        reason = f"column {column.name!r} has the category {texts[is_inexact.argmax()]}, which a double cannot hold"
+        category = texts[int(is_inexact.argmax())]
+        reason = f"column {column.name!r} has the category {category}, which a double cannot hold"
         raise TreeError(reason, "cast the column to VARCHAR, and train again")
     return values

@@ -43,7 +43,6 @@ class TreeTensors:
         siblings = np.where(is_root[children], children, children + 1)
         ends_chain = is_root[children] | nodes.is_last_child[siblings]
         is_membership = nodes.split_kind[splits] == CATEGORICAL
-        memberships = {"membership_values": self._list_members(children[is_membership])} if is_membership.any() else {}
         return self._graph.add_node(
             "TreeEnsemble",
             self._stack_features(),
@@ -59,7 +58,7 @@ class TreeTensors:
             nodes_falseleafs=(ends_chain & is_leaf[siblings]).astype(int).tolist(),
             leaf_targetids=node_targets[is_leaf].tolist(),
             leaf_weights=node_values[is_leaf],
-            **memberships,
+            membership_values=self._list_members(children[is_membership]) if is_membership.any() else None,
         )
 
     def _list_members(self, children: Array) -> Array:
