@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from duckdb_tree import __version__
 from duckdb_tree.conversion.onnx.features import FeatureTensors
 from duckdb_tree.conversion.onnx.graph import OPSETS, Graph, Tensor
 from duckdb_tree.conversion.onnx.inputs import NULL_TEXT, describe_tensor, encode_categories, is_text, list_inputs
@@ -89,9 +88,7 @@ class _Exporter:
             outputs = [self._add_values(_PREDICTION, prediction.values)]
         inputs = [describe_tensor(column.name, column) for column in self._inputs]
         graph = helper.make_graph(self._graph.nodes, self._signature.kind, inputs, outputs, self._graph.constants)
-        model = helper.make_model_gen_version(
-            graph, opset_imports=OPSETS, producer_name="duckdb-tree", producer_version=__version__
-        )
+        model = helper.make_model_gen_version(graph, opset_imports=OPSETS, producer_name="duckdb-tree")
         helper.set_model_props(model, {"classes": json.dumps(self._signature.classes), "null_text": NULL_TEXT})
         return model.SerializeToString()
 
