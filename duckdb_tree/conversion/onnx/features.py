@@ -71,7 +71,7 @@ class FeatureTensors:
         source = list_sources(column)[0].name
         raise TreeError(
             f"ONNX has no operators for the derived feature {column.name!r} of column {source!r}",
-            t"train with that column in {Argument('exclude')} or with {Argument('derived_features', False)}, "
+            t"train with that column in {Argument('exclude')} or with {Argument('derived_features')} set to false, "
             t"or export the model with tree_sql",
         )
 
