@@ -14,6 +14,7 @@ import numpy as np
 
 from duckdb_tree.data.column_roles import ColumnRoles
 from duckdb_tree.data.grouped_rows import GroupedRowStore
+from duckdb_tree.features.base import Feature
 from duckdb_tree.learners.cart import CartLearner, build_cart_model, create_grower, smooth_tree
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.tree import Tree, concatenate_trees
@@ -25,6 +26,7 @@ from duckdb_tree.training.binning.bin_mapper import BinMapper
 from duckdb_tree.training.binning.categorical import HIGH_CARDINALITY
 from duckdb_tree.training.binning.partitioned_store import PartitionedColumnStore
 from duckdb_tree.training.dataset import BinnedDataset, DatasetMetadata, DatasetRequirements, create_dataset
+from duckdb_tree.training.derivation.planning import find_unused_features
 from duckdb_tree.training.feature_summary import list_summary_entries
 from duckdb_tree.training.growth.histogram_splitter import HistogramSplitter
 from duckdb_tree.training.growth.presorted_splitter import sort_presorted_features
@@ -47,6 +49,7 @@ class _Signature(NamedTuple):
     class_bits: int
     nan_flags: bytes  # whether each column has NaN
     row_number_features: tuple[int, ...]
+    unused_features: frozenset[int]  # derived ones, such as the day of the year in a group of one month
 
 
 class GroupBatch(NamedTuple):
@@ -96,7 +99,11 @@ def plan_batches(
         skipped = {
             roles.features[index].name: column_checks.ROW_NUMBER_REASON for index in signature.row_number_features
         }
-        features = [column for column in roles.features if column.name not in skipped]
+        features = [
+            column
+            for index, column in enumerate(roles.features)
+            if column.name not in skipped and index not in signature.unused_features
+        ]
         own_roles = replace(roles, features=features, skipped_columns=roles.skipped_columns | skipped)
         for groups in divide_groups(list(row_count_by_group)) if features and len(row_count_by_group) > 1 else ():
             counts = [row_count_by_group[group] for group in groups]
@@ -121,6 +128,8 @@ def _compute_signatures(
     identifier_values = values[1 : 1 + len(identifiers), has_target]
     statistics = [ranges.describe_values(column) for column in identifier_values]
 
+    unused_features = _list_unused_features(store, roles, groups, has_target, starts)
+
     def is_row_number(position: int, index: int) -> bool:
         own_values = identifier_values[position, ranges.get_slice(index)]
         column = roles.features[identifiers[position]]
@@ -132,9 +141,21 @@ def _compute_signatures(
     results = []
     for index in ranges.row_counts.nonzero()[0].tolist():
         skipped = tuple(identifiers[position] for position in range(len(statistics)) if is_row_number(position, index))
-        signature = _Signature(class_bits[index], nan_flags[:, index].tobytes(), skipped)
+        signature = _Signature(class_bits[index], nan_flags[:, index].tobytes(), skipped, unused_features[index])
         results.append((groups[index], ranges.row_counts.item(index), signature))
     return results
+
+
+def _list_unused_features(
+    store: GroupedRowStore, roles: ColumnRoles, groups: list[int], has_target: Array, starts: Array
+) -> list[frozenset[int]]:
+    """`has_target` has an entry for each row of `groups`, and `starts` the first row of each."""
+    if not any(isinstance(column, Feature) for column in roles.features):
+        return [frozenset()] * len(groups)
+    values, _ = store.gather_values(groups, range(len(roles.features)))
+    values[:, ~has_target] = np.nan
+    bounds = np.stack([np.fmin.reduceat(values, starts, axis=1).T, np.fmax.reduceat(values, starts, axis=1).T], axis=-1)
+    return [find_unused_features(roles.features, own_bounds) for own_bounds in bounds.tolist()]
 
 
 def fit_batch(
@@ -144,7 +165,8 @@ def fit_batch(
     roles = batch.roles
     ranges = RowRanges(np.array(batch.row_counts))
     rows = PartitionedColumnStore([store.read_groups(batch.groups, roles, context)], context)
-    bin_mapper = BinMapper.fit_bins(rows, roles, options, context, presorts_all=True)
+    # `roles` already has the derived features that each of these groups would choose.
+    bin_mapper = BinMapper.fit_bins(rows, roles, replace(options, derived_features=False), context, presorts_all=True)
     dataset = create_dataset(rows, bin_mapper, options, context, DatasetRequirements())
     is_unchanged = np.ones(len(batch.groups), bool)
     if CartLearner(options).needs_observations:

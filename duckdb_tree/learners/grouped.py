@@ -85,7 +85,7 @@ class GroupedSource:
         def fit_group(options: Options, dataset: BinnedDataset, context: ExecutionContext) -> Model:
             return type(learner)(options).fit_subset(dataset, context)
 
-        if isinstance(learner, CartLearner) and not self._derives_features():
+        if isinstance(learner, CartLearner) and not self._has_documents():
             batches = plan_batches(self._store, self.roles, options, self._row_counts, context)
             context.parallel_map(fit_group_batch, batches, _MIN_PARALLEL_CELLS * len(batches))
         self._complete_results(models, fit_group, options, learner.requirements)
@@ -112,13 +112,13 @@ class GroupedSource:
             row_counts += np.bincount(values[~np.isnan(values)].astype(np.intp), minlength=len(order))
         return row_counts[order].tolist()
 
-    def _derives_features(self) -> bool:
-        """Each group then chooses its own, so groups cannot be batched."""
+    def _has_documents(self) -> bool:
+        """Each group then chooses its own words and elements, so groups cannot be batched."""
         if not self._options.derived_features:
             return False
         indices = [index for index, column in enumerate(self.roles.features) if column.sql_type == "VARCHAR"]
-        has_documents = any(has_several_words(self.roles.features[i], self._store.get_categories(i)) for i in indices)
-        return bool(self._plan.features) or has_documents
+        has_text = any(has_several_words(self.roles.features[i], self._store.get_categories(i)) for i in indices)
+        return has_text or any(map(is_joined_list, self.roles.features))
 
     def _finish_reading(self) -> Options:
         """Return the options of the groups."""

@@ -368,7 +368,8 @@ def test_a_batch_of_small_groups_gives_the_same_node_table(connection, monkeypat
     connection.execute(
         """CREATE OR REPLACE TABLE t AS SELECT * REPLACE (
             CASE WHEN rowid % 90 = 0 OR g = 9 THEN NULL WHEN g % 4 = 0 THEN greatest(y, 'class 1') ELSE y END AS y,
-            if(g % 3 = 0, left(city, 6), city) AS city, if(g % 5 = 0 AND small = 0, 'nan'::DOUBLE, amount) AS amount
+            replace(if(g % 3 = 0, left(city, 6), city), ' ', '_') AS city,
+            if(g % 5 = 0 AND small = 0, 'nan'::DOUBLE, amount) AS amount
         ), if(g % 2 = 0, rowid, rowid // 2) AS id, round(amount / 40, 1) AS rounded,
             ((amount + 50 * small + hash(city) % 200) * 3 ** (g % 7) + g)::DECIMAL(18, 3) AS score
         FROM (SELECT *, rowid, floor(sqrt(rowid / 8))::INT AS g FROM t);
@@ -381,7 +382,7 @@ def test_a_batch_of_small_groups_gives_the_same_node_table(connection, monkeypat
         return models
 
     monkeypatch.setattr(grouped, "fit_batch", fit_and_count)
-    query = f"FROM train_tree('t', {options}, derived_features := false, group_by := 'g')"
+    query = f"FROM train_tree('t', {options}, group_by := 'g')"
     nodes = fetch_rows(connection, query)
     assert sum(batch_sizes) >= 18
     monkeypatch.setattr(grouped, "plan_batches", lambda *_: [])

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from duckdb_tree.data.arrow import normalize_array
 from duckdb_tree.data.column_types import Column, TypeCategory
 from duckdb_tree.errors import TreeError
-from duckdb_tree.features.base import is_learned, list_sources
+from duckdb_tree.features.base import Feature, is_learned, list_sources
 from duckdb_tree.limits import MAX_CLASSES, MAX_COLUMNS, MAX_GROUPS
 from duckdb_tree.model.calibration import CALIBRATION_KEY
 from duckdb_tree.model.class_statistics import ClassStatistics
@@ -178,7 +178,8 @@ def _merge_headers(headers: Sequence[dict[str, Any]], key_column: Column) -> dic
     for name in is_equal:
         if not is_equal[name]:
             raise TreeError(f"the model's groups differ in the {name}", "store them in separate tables")
-    if not KINDS[first["kind"]].allows_groups or len(features) > MAX_COLUMNS or len(classes) > MAX_CLASSES:
+    column_count = sum(not isinstance(feature, Feature) for feature in features)  # each group derives its own features
+    if not KINDS[first["kind"]].allows_groups or column_count > MAX_COLUMNS or len(classes) > MAX_CLASSES:
         raise InvalidModelError("its kind has no groups, or its groups have too many features or classes in all")
     return {name: first[name] for name in first.keys() - {"tree_count"}} | {"features": features, "classes": classes}
 

@@ -1,11 +1,12 @@
 """Chooses the derived features of a dataset from its columns' statistics."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 
 from duckdb_tree.data.column_roles import ColumnRoles
+from duckdb_tree.data.column_types import Column
 from duckdb_tree.features.base import ColumnRange, Feature
 from duckdb_tree.features.expansion import may_derive_features
 from duckdb_tree.limits import MAX_INDICATORS
@@ -76,7 +77,7 @@ def plan_derivation(
                 coded_columns.append((index, find_key_column(column, values, row_counts, source.row_count)))
     max_indicator_count = _MAX_INDICATORS_BESIDE_SCORES if needs_codes else MAX_INDICATORS
     return DerivationPlan(
-        unused_indices=_find_unused_features(roles, statistics),
+        unused_indices=find_unused_features(roles.features, statistics[["min_value", "max_value"]].tolist()),
         storable_masks=storable_masks,
         indicators=select_indicators(
             documents_by_index, statistics["missing_count"], source.row_count, max_indicator_count
@@ -85,12 +86,12 @@ def plan_derivation(
     )
 
 
-def _find_unused_features(roles: ColumnRoles, statistics: Array) -> frozenset[int]:
-    derived = {index: column for index, column in enumerate(roles.features) if isinstance(column, Feature)}
+def find_unused_features(features: Sequence[Column], bounds: Sequence[Sequence[float]]) -> frozenset[int]:
+    """`bounds` has each feature's minimum and maximum."""
+    derived = {index: column for index, column in enumerate(features) if isinstance(column, Feature)}
     if not derived:
         return frozenset()
-    bounds = statistics[["min_value", "max_value"]].tolist()
-    ranges = {column: ColumnRange(*bounds[index]) for index, column in enumerate(roles.features)}
+    ranges = {column: ColumnRange(*bounds[index]) for index, column in enumerate(features)}
     return frozenset(
         index
         for index, feature in derived.items()
