@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from duckdb_tree.data.casts import run_query
 from duckdb_tree.data.postgres_literals import format_postgres_text
 from duckdb_tree.features.base import Part, Transform
-from duckdb_tree.runtime.jit import Array, jit_inline, jit_kernel
+from duckdb_tree.runtime.jit import Array, jit_inline, jit_kernel, to_int64
 
 _WORD_CHARACTER = r"[\pL\pM\pN]"
 # Scripts that have no spaces between words. Where a column has them, each of their characters is a word.
@@ -96,7 +96,9 @@ def _query_classes(pattern: str, start: int, stop: int) -> Array:
 
 def _convert_to_lower_case(texts: pa.Array) -> pa.Array:
     if not pc.string_is_ascii(texts).false_count:
-        return pc.ascii_lower(texts)
+        return pc.utf8_lower(
+            texts
+        )  # ascii_lower corrupts an array whose first offset is not 0, as after a slice's cast
     return run_query("SELECT lower(value) FROM input", value=texts).cast(pa.large_string())
 
 
@@ -124,7 +126,7 @@ def _spell_out_pattern(pattern: str) -> str:
 @jit_inline
 def _decode_character(text: Array, start: int) -> tuple[int, int]:
     """Return the code point at `start` of valid UTF-8, and its length in bytes."""
-    first_byte = np.int64(text[start])
+    first_byte = to_int64(text[start])
     if first_byte < 0x80:
         return first_byte, 1
     length = 2 if first_byte < 0xE0 else 3 if first_byte < 0xF0 else 4
@@ -146,7 +148,7 @@ def _split_words(
         position = offsets[row]
         while position < offsets[row + 1]:
             code_point, length = _decode_character(text, position)
-            character_class = np.int64(classes[code_point])
+            character_class = to_int64(classes[code_point])
             if character_class == _UNCLASSIFIED:
                 return code_point
             if character_class != SEPARATOR:

@@ -15,7 +15,8 @@ def sum_by_source(values: Array, features: Sequence[Column], source_names: Seque
         return values
     index_by_name = {name: index for index, name in enumerate(source_names)}
     sums = np.zeros((*values.shape[:-1], len(source_names)))
-    for feature_index, feature in enumerate(features):
+    # In the order of the names, so that a group's sums do not depend on the other groups' features.
+    for feature_index, feature in sorted(enumerate(features), key=lambda item: item[1].name):
         sources = list_sources(feature)
         for source in sources:
             sums[..., index_by_name[source.name]] += values[..., feature_index] / len(sources)

@@ -10,6 +10,7 @@ import numpy as np
 from duckdb_tree.data.column_roles import FOLD, ORDER
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.data.column_views import Chunk
+from duckdb_tree.limits import MAX_INDICATORS
 from duckdb_tree.model.model import Model
 from duckdb_tree.options import Options
 from duckdb_tree.runtime.context import ExecutionContext
@@ -38,6 +39,7 @@ class BatchLearner(ABC):
     needs_row_hashes = False
     needs_observations = True
     needs_codes = False
+    max_indicator_count = MAX_INDICATORS
 
     max_source_rows: int | None = None  # if set, a sample of this size suffices, and no more rows are stored
 
@@ -46,7 +48,9 @@ class BatchLearner(ABC):
 
     @property
     def requirements(self) -> DatasetRequirements:
-        return DatasetRequirements(self.algorithm, self.needs_row_hashes, self.needs_observations, self.needs_codes)
+        return DatasetRequirements(
+            self.algorithm, self.needs_row_hashes, self.needs_observations, self.needs_codes, self.max_indicator_count
+        )
 
     def validate_target(self, target: Column) -> None:  # noqa: B027
         """Reject an unsupported target, before any rows are read."""

@@ -17,6 +17,7 @@ from duckdb_tree.evaluation.folds import assign_periods
 from duckdb_tree.evaluation.metrics import ClassificationMetrics, RegressionMetrics, Targets, choose_positive_class
 from duckdb_tree.evaluation.schemas import FOLD_METRICS_SCHEMA
 from duckdb_tree.features.base import Feature
+from duckdb_tree.features.lists import ListElements
 from duckdb_tree.learners.base import BatchLearner
 from duckdb_tree.learners.child_context import ChildContext
 from duckdb_tree.learners.registry import BATCH_LEARNERS, DEFAULT_KIND, FOLD_OPTIONS, parse_learner
@@ -130,13 +131,18 @@ def _select_source_values(dataset: BinnedDataset, context: ExecutionContext) -> 
     """Return a dataset without numerical bins and quantized values, so that no learner's options affect its folds."""
     statistics = dataset.row_statistics
     # `row_hashes` stands for the numerical features, and a presorted feature's bins are not read.
-    binnings = [replace(binning, is_presorted=not binning.column.is_categorical) for binning in dataset.binnings]
+    binnings = [replace(binning, is_presorted=not _decides_folds(binning.column)) for binning in dataset.binnings]
     columns = [values for values in (statistics.target_values, dataset.weights) if len(values)]
     stacked = context.allocate_array((len(columns), dataset.row_count), np.float64)
     for index, values in enumerate(columns):
         stacked[index] = values
     statistics = statistics._replace(quantized_values=np.empty((dataset.row_count, 0), np.int64))
     return replace(dataset, binnings=binnings, presorted_values=stacked, row_statistics=statistics)
+
+
+def _decides_folds(column: Column) -> bool:
+    """Learners differ in their indicators of words and elements, for which the codes in `row_hashes` stand."""
+    return column.is_categorical and not (isinstance(column, Feature) and isinstance(column.transform, ListElements))
 
 
 def _evaluate_fold(

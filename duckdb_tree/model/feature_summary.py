@@ -92,7 +92,9 @@ def _mark_merged_starts(row_counts: Array, offsets: Array, max_bin_count: int, i
 @jit_inline
 def _exclude_frequent_bins(row_counts: Array, max_bin_count: int) -> tuple[int, int]:
     """Return the rows and the merged bins that remain once each bin with more than its share has its own."""
-    shared_row_count = row_counts.sum()
+    shared_row_count = 0
+    for row_count in row_counts:  # a kernel that calls `sum` imports numba's compiler when it is loaded
+        shared_row_count += row_count
     shared_bin_count = max_bin_count
     while True:
         remaining_row_count = 0

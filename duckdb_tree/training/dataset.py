@@ -14,6 +14,7 @@ from duckdb_tree.data.column_views import Chunk, Field
 from duckdb_tree.data.exposure import check_exposures
 from duckdb_tree.features.chunks import FeaturePlan
 from duckdb_tree.features.expansion import expand_column
+from duckdb_tree.limits import MAX_INDICATORS
 from duckdb_tree.options import Options
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.hashing import update_hashes
@@ -45,6 +46,7 @@ class DatasetRequirements:
     needs_row_hashes: bool = False
     needs_observations: bool = False  # whether its rows must be independent, as observations/ makes them
     needs_codes: bool = False  # for learned features
+    max_indicator_count: int = MAX_INDICATORS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,7 +151,13 @@ def bin_rows(
 ) -> BinnedDataset:
     """Bin and release the stored rows."""
     bin_mapper = BinMapper.fit_bins(
-        store, roles, options, context, is_group=is_group, needs_codes=requirements.needs_codes
+        store,
+        roles,
+        options,
+        context,
+        is_group=is_group,
+        needs_codes=requirements.needs_codes,
+        max_indicator_count=requirements.max_indicator_count,
     )
     bin_mapper = bin_mapper.select_presorted_features(store.row_count, requirements.algorithm)
     return create_dataset(store, bin_mapper, options, context, requirements)

@@ -240,7 +240,7 @@ def test_special_strings_stay_text(connection, postgres, setting):
     identifiers = ['"' + name.replace('"', '""') + '"' for name in strings if name.strip()]
     columns = ", ".join(f"$1[1 + (hash(i * 99 + {seed}) % 16)::INT] AS {name}" for seed, name in enumerate(identifiers))
     connection.execute(f"CREATE TABLE t AS SELECT {columns}, $1[1 + i % 16] AS y FROM range(200) r(i)", [strings])
-    train_unpruned_tree(connection)
+    train_unpruned_tree(connection, "categorical := ['y']")
     copy_table(connection, postgres)
     postgres.execute(f"SET standard_conforming_strings = {setting}")
     assert_postgres_matches_predictions(connection, postgres)

@@ -79,7 +79,7 @@ def test_sql_escapes_special_strings_and_runs_without_the_package(connection, tm
     columns = ", ".join(f"$1[1 + (hash(i * 99 + {seed}) % 11)::INT] AS {name}" for seed, name in enumerate(identifiers))
     query = f"CREATE TABLE t AS SELECT {columns}, $1[1 + i % 11] AS y FROM range(200) r(i)"
     connection.execute(query, [SPECIAL_STRINGS])
-    train_unpruned_tree(connection)
+    train_unpruned_tree(connection, "categorical := ['y']")
     connection.execute(f"COPY t TO '{tmp_path}/t.parquet'")
     expression = fetch_value(connection, "SELECT tree_sql('m')")
     with duckdb.connect() as unregistered_connection:

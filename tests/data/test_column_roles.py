@@ -26,10 +26,10 @@ def test_unsupported_types_are_skipped_or_rejected_if_requested(any_connection):
     any_connection.execute(
         "CREATE TABLE t AS SELECT [i] AS tags, {'a': i} AS s, 'b'::BLOB AS b, i, i > 2 AS y FROM range(9) r(i)"
     )
-    train_unpruned_tree(any_connection)
+    train_unpruned_tree(any_connection, "derived_features := false")
     assert list(fetch_info(any_connection)["skipped_columns"]) == ["tags", "s", "b"]
     assert "Skipped column tags: its type is BIGINT[]" in fetch_value(any_connection, "SELECT tree_text('m')")
-    assert_query_error(any_connection, "FROM train_tree('t', 'y', features := ['tags'])", "'tags'", "BIGINT[]")
+    assert_query_error(any_connection, "FROM train_tree('t', 'y', features := ['b'])", "'b'", "BLOB")
     assert_query_error(any_connection, "FROM train_tree('t', 'tags')", "'tags'", "BIGINT[]")
 
 

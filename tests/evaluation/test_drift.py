@@ -16,9 +16,9 @@ from tests.support.tables import UNIFORM, create_mixed_table, generate_tables
 
 FIXTURE_DIRECTORY = Path(__file__).parents[1] / "fixtures"
 TRAINING_CALLS = {
-    "tree": "train_tree('t', 'y', prune := 'none', max_depth := 6)",
-    "forest": "train_forest('t', 'y', trees := 3, max_depth := 5)",
-    "boosted": "train_boosted_trees('t', 'y', trees := 3, min_leaf_rows := 1)",
+    "tree": "train_tree('t', 'y', prune := 'none', max_depth := 6, derived_features := false)",
+    "forest": "train_forest('t', 'y', trees := 3, max_depth := 5, derived_features := false)",
+    "boosted": "train_boosted_trees('t', 'y', trees := 3, min_leaf_rows := 1, derived_features := false)",
     "nbtree": "train_nbtree('t', 'y', max_depth := 1)",
     "stream": "train_stream_tree('t', 'y', check_every := 10, tie := 1, max_leaves := 9)",
 }

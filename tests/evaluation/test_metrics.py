@@ -17,7 +17,9 @@ def test_regression_metrics_match_scikit_learn_for_any_batch_sizes(offset):
     functions = root_mean_squared_error, mean_absolute_error, r2_score
     expected = [function(actual, predicted, sample_weight=weights) for function in functions]
     baseline = root_mean_squared_error(actual, np.full(1000, offset + 0.5), sample_weight=weights)
-    assert list(accumulator.compute_metrics().values()) == pytest.approx([1000, *expected, baseline])
+    bias = np.average(predicted - actual, weights=weights)
+    metrics = accumulator.compute_metrics()
+    assert list(metrics.values()) == pytest.approx([1000, *expected, expected[0] ** 2, bias, baseline], rel=1e-5)
 
 
 def test_constant_target_has_no_r2():

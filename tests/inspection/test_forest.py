@@ -11,7 +11,9 @@ from tests.support.tables import create_mixed_table, generate_tables
 
 
 def train_forest(connection, options="trees := 7, max_depth := 4"):
-    connection.execute(f"CREATE OR REPLACE TABLE m AS FROM train_forest('t', 'y', {options})")
+    connection.execute(
+        f"CREATE OR REPLACE TABLE m AS FROM train_forest('t', 'y', {options}, derived_features := false)"
+    )
 
 
 @given(table=generate_tables())

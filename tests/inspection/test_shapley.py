@@ -99,9 +99,8 @@ def test_rows_whose_type_lacks_some_categories_match_enumeration(connection):
 def test_many_classes_match_enumeration(connection, monkeypatch, is_dense):
     monkeypatch.setattr(Tree, "has_dense_outputs", is_dense)
     create_mixed_table(connection, 400, class_count=40)
-    connection.execute(
-        "CREATE TABLE m AS FROM train_forest('t', 'y', exclude := ['joined'], trees := 2, max_depth := 5)"
-    )
+    options = "exclude := ['joined'], trees := 2, max_depth := 5, derived_features := false"
+    connection.execute(f"CREATE TABLE m AS FROM train_forest('t', 'y', {options})")
     model_cache._models.clear()
     assert_matches_enumeration(connection, label="y", step=23)
 

@@ -72,7 +72,7 @@ def test_names_and_labels_are_escaped(connection):
     script = "</text><script>alert(1)</script>"
     labels = [*SPECIAL_STRINGS, script, "\x00\x1b\uffff", "&amp;"]
     connection.execute('CREATE TABLE t AS SELECT unnest($1) AS "<a href=""x"">", unnest($1) AS y', [labels])
-    train_unpruned_tree(connection)
+    train_unpruned_tree(connection, "categorical := ['y']")
     svg = fetch_svg(connection, ", max_depth := 20")
     assert {element.tag.partition("}")[2] for element in svg.iter()} == SVG_TAGS
     assert {"<b>", "&amp;", "two\\nlines", script} <= {text.text for text in svg.findall("{*}text")}

@@ -52,7 +52,8 @@ def test_fold_metrics_equal_separate_training_and_evaluation(connection, kind, t
     """Every value occurs in every fold, so separate training has the same bins."""
     create_mixed_table(connection, 1500, "mixed")
     connection.execute(
-        """CREATE TABLE t AS SELECT * REPLACE (floor(4 * ln(amount)) AS amount, last_day(joined) AS joined),
+        """CREATE TABLE t AS SELECT * REPLACE (floor(4 * ln(amount)) AS amount, last_day(joined) AS joined,
+                replace(city, ' ', '') AS city),
             'part ' || rowid % 3 AS part, 0.5 + rowid % 4 AS w FROM mixed"""
     )
     weight_argument, expected = ", weight := 'w'" * ("'w'" in options), []
@@ -110,11 +111,16 @@ def test_targets_of_test_rows_do_not_affect_the_model(connection, folds, kind, t
 
 
 def test_folds_do_not_depend_on_the_learner_or_its_options(connection, folds):
+    """An NBTree derives no features, so it has the same folds only if the others derive none."""
     create_mixed_table(connection, 900)
-    calls = [f"kind := '{kind}', {options}" for kind, options in OPTIONS_BY_KIND.items()]
-    for options in (*calls, "algorithm := 'sliq'", "max_bins := 1000", "class_weight := 'balanced'"):
-        fetch_rows(connection, f"FROM tree_cross_validate('t', 'y', 2, seed := 7, max_depth := 1, {options})")
-    assert [rows for _, rows in folds] == [rows for _, rows in folds[:2]] * 7
+    calls = {kind: f"kind := '{kind}', {options}" for kind, options in OPTIONS_BY_KIND.items()}
+    query = "FROM tree_cross_validate('t', 'y', 2, seed := 7, max_depth := 1, {})"
+    for options in (calls.pop("nbtree"), "derived_features := false"):
+        fetch_rows(connection, query.format(options))
+    for options in (*calls.values(), "algorithm := 'sliq'", "max_bins := 1000", "class_weight := 'balanced'"):
+        fetch_rows(connection, query.format(options))
+    test_rows = [rows for _, rows in folds]
+    assert test_rows == test_rows[:2] * 2 + test_rows[4:6] * 6
 
 
 def test_metrics_are_unweighted_by_default(connection):

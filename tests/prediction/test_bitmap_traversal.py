@@ -84,7 +84,7 @@ def assert_leaves_by_bitmaps(connection, training_call):
 def test_leaves_of_random_ensembles(connection, function, max_depth, category_count, missing_rate, row_count, seed):
     create_table(connection, "t", 600, seed, category_count, missing_rate)
     create_table(connection, "r", row_count, seed + 400, category_count + 2, 0.2)
-    call = f"{function}('t', 'y', trees := 3, max_depth := {max_depth}, min_leaf_rows := 1)"
+    call = f"{function}('t', 'y', trees := 3, max_depth := {max_depth}, min_leaf_rows := 1, derived_features := false)"
     assert assert_leaves_by_bitmaps(connection, call)
 
 

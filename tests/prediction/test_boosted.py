@@ -125,6 +125,7 @@ def test_text_and_picture_name_the_class_and_show_the_additions(connection):
 def test_a_model_survives_writing_and_reading(connection, link):
     create_boosted_model(connection, link)
     connection.from_arrow(write_node_table(read_node_table(connection.table("m").to_arrow_table()))).create("copy")
+    connection.execute("ALTER TABLE copy DROP lookups")  # `m` is a table of an earlier format
     columns = "* REPLACE (json_extract(info, ['link', 'baseline']) AS info, prediction::DOUBLE AS prediction)"
     original, copy = (fetch_rows(connection, f"SELECT {columns} FROM {name} ORDER BY 1, 2") for name in ("m", "copy"))
     assert copy == original

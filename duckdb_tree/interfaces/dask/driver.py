@@ -99,7 +99,14 @@ def _resolve_lookahead(
 def _bin_shards(workers: WorkerGroup, roles: ColumnRoles, learner: DistributedLearner[Any]) -> DatasetMetadata:
     source = RemoteStatisticsSource(workers)
     with contextlib.closing(ExecutionContext(_BINNING_THREAD_COUNT)) as context:
-        bin_mapper = BinMapper.fit_bins(source, roles, learner.options, context, needs_codes=learner.needs_codes)
+        bin_mapper = BinMapper.fit_bins(
+            source,
+            roles,
+            learner.options,
+            context,
+            needs_codes=learner.needs_codes,
+            max_indicator_count=learner.max_indicator_count,
+        )
     workers.enqueue_command(Shard.bin_rows, bin_mapper)
     map_partitions = partial(workers.execute_command, Shard.apply_partition_step)
     metadata = fit_metadata(source, bin_mapper, learner.options, learner.requirements, map_partitions)

@@ -161,10 +161,12 @@ def _poll_jobs(job_ids: pa.Array, appended_row_counts: pa.Array) -> pa.Array:
     return pa.array(row_counts, _BIGINT)
 
 
-def _fetch_rows(job: Job, row_indices: pa.Array) -> pa.Array:
+def _fetch_rows(row_type: pa.DataType, job: Job, row_indices: pa.Array) -> pa.Array:
     indices = row_indices.to_numpy()
     start = int(indices.min())
     rows = _get_array(job.result.slice(start, int(indices.max()) + 1 - start).to_struct_array())
+    if rows.type.num_fields < row_type.num_fields:  # of the kinds that train_model returns, only one has `lookups`
+        rows = rows.cast(row_type)
     return rows if (np.diff(indices) == 1).all() else rows.take(indices - start)
 
 
@@ -228,5 +230,8 @@ UDFS = {
     "__tree_export_text": _create_job_udf(_export_texts, _VARCHAR, _ANY),
     "__tree_export_onnx": _create_job_udf(_export_onnx, _VARCHAR, _BIGINT),
     "__tree_fetch_group_key": _create_job_udf(_fetch_group_keys, _VARCHAR, _BIGINT),
-    **{name: _create_job_udf(_fetch_rows, row_type, _BIGINT) for name, row_type in ROW_TYPE_BY_FETCH_UDF.items()},
+    **{
+        name: _create_job_udf(functools.partial(_fetch_rows, row_type), row_type, _BIGINT)
+        for name, row_type in ROW_TYPE_BY_FETCH_UDF.items()
+    },
 }

@@ -28,6 +28,7 @@ _RECORDED_OPTIONS = (
 class BoostingLearner(DistributedLearner[Any]):
     needs_row_hashes = True
     needs_codes = True
+    max_indicator_count = 48  # a learned score has all words, so more indicators cost time and gain little
 
     def __init__(self, options: Options) -> None:
         for name, spec in LOSSES.items():

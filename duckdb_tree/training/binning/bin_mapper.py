@@ -9,7 +9,7 @@ import pyarrow as pa
 from duckdb_tree.data.column_roles import ColumnRoles
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.features.base import list_sources
-from duckdb_tree.limits import MAX_BINS
+from duckdb_tree.limits import MAX_BINS, MAX_INDICATORS
 from duckdb_tree.options import Options
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.jit import Array
@@ -48,6 +48,7 @@ class BinMapper:
         presorts_all: bool = False,
         is_group: bool = False,
         needs_codes: bool = False,
+        max_indicator_count: int = MAX_INDICATORS,
     ) -> BinMapper:
         """With `presorts_all`, every numerical feature is presorted, and gets no bins and no check."""
         column_checks.check_row_count(source.row_count, source.skipped_row_count, roles)
@@ -56,7 +57,9 @@ class BinMapper:
         class_count = class_binning.bin_count if class_binning else 1
         max_categories = min(MAX_BINS - 1, _MAX_FEATURE_HISTOGRAM_SIZE // class_count)
         fitter.count_categories(context)
-        derivation = plan_derivation(source, roles, fitter.category_counts, options, needs_codes, context)
+        derivation = plan_derivation(
+            source, roles, fitter.category_counts, options, needs_codes, max_indicator_count, context
+        )
         features = [index for index in range(len(roles.features)) if index not in derivation.unused_indices]
         fit_feature = partial(fitter.fit_feature, max_categories=max_categories, derivation=derivation)
         results = context.parallel_map(fit_feature, features, source.row_count * len(features))

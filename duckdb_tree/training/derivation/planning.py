@@ -9,7 +9,6 @@ from duckdb_tree.data.column_roles import ColumnRoles
 from duckdb_tree.data.column_types import Column
 from duckdb_tree.features.base import ColumnRange, Feature
 from duckdb_tree.features.expansion import may_derive_features
-from duckdb_tree.limits import MAX_INDICATORS
 from duckdb_tree.options import Options
 from duckdb_tree.runtime.context import ExecutionContext
 from duckdb_tree.runtime.jit import Array
@@ -22,8 +21,6 @@ from duckdb_tree.training.derivation.coded_columns import (
 )
 from duckdb_tree.training.derivation.documents import DocumentColumn, find_document_column, is_joined_list
 from duckdb_tree.training.derivation.indicators import Indicators, select_indicators
-
-_MAX_INDICATORS_BESIDE_SCORES = 48  # a learned score has all words, so more indicators cost time and gain little
 
 type CategoryCounts = tuple[pa.Array, Array]
 
@@ -44,6 +41,7 @@ def plan_derivation(
     categories: Mapping[int, CategoryCounts],
     options: Options,
     needs_codes: bool,
+    max_indicator_count: int,
     context: ExecutionContext,
 ) -> DerivationPlan:
     """`categories` has the result of `count_categories` for each categorical feature."""
@@ -75,7 +73,6 @@ def plan_derivation(
                 values, row_counts = categories[index] if column.is_categorical else source.count_numbers(index)
                 row_counts = row_counts * storable_masks.get(index, True)
                 coded_columns.append((index, find_key_column(column, values, row_counts, source.row_count)))
-    max_indicator_count = _MAX_INDICATORS_BESIDE_SCORES if needs_codes else MAX_INDICATORS
     return DerivationPlan(
         unused_indices=find_unused_features(roles.features, statistics[["min_value", "max_value"]].tolist()),
         storable_masks=storable_masks,

@@ -346,8 +346,8 @@ def test_failure_prints_one_line_and_changes_no_file(run_command, text, argument
 
 def test_usage_error_is_one_line(capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(["train", "data.csv"])
-    assert capsys.readouterr().err == "duckdb-tree train: the following arguments are required: TARGET; see --help.\n"
+        main(["train"])
+    assert capsys.readouterr().err == "duckdb-tree train: the following arguments are required: DATA; see --help.\n"
 
 
 def test_version_flag_prints_the_package_version(capsys):
