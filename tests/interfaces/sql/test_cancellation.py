@@ -159,7 +159,7 @@ def test_interrupt_cancels_boosting_and_frees_memory(connection, array_reference
     def interrupt_and_loop(self, *args):
         connection.interrupt()
         while True:
-            self._plan.status["tree_index"] = 0
+            self._tree.status["tree_index"] = 0
             grow_rounds(self, *args)
 
     monkeypatch.setattr(Booster, "grow_rounds", interrupt_and_loop)

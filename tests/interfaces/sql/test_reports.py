@@ -50,4 +50,4 @@ def test_evaluation_rejects_a_model_without_a_target(grouped_connection, monkeyp
         is_supervised = False
 
     monkeypatch.setitem(kinds.KINDS, "tree", kinds.KINDS["tree"]._replace(output_class=UnsupervisedOutput))
-    assert_query_error(grouped_connection, "FROM tree_importance('m', 't')", "has no target to evaluate")
+    assert_query_error(grouped_connection, "FROM tree_importance('m', 't')", "has no target")
