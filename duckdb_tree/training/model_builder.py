@@ -1,6 +1,6 @@
 """Assembles a `Model` from grown trees and the metadata of their dataset."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from itertools import compress
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from duckdb_tree.data.column_types import Column
 from duckdb_tree.features.base import Feature, is_learned, list_all_sources
 from duckdb_tree.features.lists import ListElements
 from duckdb_tree.features.words import Words
@@ -17,6 +18,7 @@ from duckdb_tree.model.feature_summary import SUMMARY_KEY
 from duckdb_tree.model.model import Model
 from duckdb_tree.model.output import LEAF_MEAN, Output
 from duckdb_tree.model.tree import Tree
+from duckdb_tree.runtime.jit import Array
 from duckdb_tree.training.binning.feature_binning import FeatureBinning
 from duckdb_tree.training.dataset import DatasetMetadata
 from duckdb_tree.training.feature_summary import summarize_features
@@ -43,7 +45,9 @@ def build_model(
     binnings = metadata.binnings
     substitute_names = _select_drift_substitutes(nodes, binnings)
     kept_names = substitute_names | list_scale_features(extra_info or {})
-    nodes, binnings = _remove_unused_derived_features(nodes, binnings, kept_names)
+    all_columns = [binning.column for binning in binnings]
+    nodes, is_kept = remove_unused_derived_features(nodes, all_columns, kept_names)
+    binnings = list(compress(binnings, is_kept))
     features = [binning.column for binning in binnings]
     categories = [binning.categories for binning in binnings]
     if conditions is None:
@@ -52,7 +56,6 @@ def build_model(
         options = options | {"exposure": metadata.exposure_column.name}
     info = {"options": options, "rows_used": metadata.source_row_count, "rows_skipped": metadata.skipped_row_count}
     info |= metadata.target_summary
-    all_columns = [binning.column for binning in metadata.binnings]
     if any(isinstance(column, Feature) for column in all_columns):  # `features` omits the unused ones
         info["sources"] = [column.name for column in list_all_sources(all_columns)]
     model = Model(
@@ -74,16 +77,16 @@ def build_model(
     return model
 
 
-def _remove_unused_derived_features(
-    nodes: Tree, binnings: list[FeatureBinning], kept_names: set[str]
-) -> tuple[Tree, list[FeatureBinning]]:
-    columns = [binning.column for binning in binnings]
+def remove_unused_derived_features(
+    nodes: Tree, columns: Sequence[Column], kept_names: Container[str] = ()
+) -> tuple[Tree, Array]:
+    """Return the nodes with new feature indices, and bool (column_count,): whether each column remains."""
     is_kept = np.array([not isinstance(column, Feature) or column.name in kept_names for column in columns], bool)
     if is_kept.all():
-        return nodes, binnings
+        return nodes, is_kept
     is_kept[nodes.feature[nodes.feature >= 0]] = True
     new_indices = np.append(is_kept.cumsum() - 1, -1).astype(nodes.feature.dtype)
-    return replace(nodes, feature=new_indices[nodes.feature]), list(compress(binnings, is_kept))
+    return replace(nodes, feature=new_indices[nodes.feature]), is_kept
 
 
 def _select_drift_substitutes(nodes: Tree, binnings: list[FeatureBinning]) -> set[str]:
