@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from duckdb_tree.options import Options
 from duckdb_tree.runtime.jit import Array, jit_kernel
 from duckdb_tree.training.dataset import BinnedDataset, DatasetMetadata
 from duckdb_tree.training.isotonic import constrain_model
+from duckdb_tree.training.model_builder import remove_unused_derived_features
 from duckdb_tree.training.objective.influence import Extremes, InfluenceLimits
 from duckdb_tree.training.objective.target import RowStatistics, get_row_weight
 from duckdb_tree.training.pruning.cost_complexity import (
@@ -57,7 +59,18 @@ def prune_model(model: Model, *, max_leaves: Any = None, complexity: Any = None)
     nodes, retained_nodes = apply_size_limits(model.nodes, options)
     info = model.remove_calibration().training_info | {"options": model.training_info["options"] | limits}
     conditions = model.conditions.take(retained_nodes)
-    pruned = replace(model, nodes=nodes, conditions=conditions, training_info=info, stored_node_ids=None)
+    nodes, is_kept = remove_unused_derived_features(nodes, model.features)
+    features = list(compress(model.features, is_kept))
+    categories = list(compress(model.categories, is_kept))
+    pruned = replace(
+        model,
+        features=features,
+        categories=categories,
+        nodes=nodes,
+        conditions=conditions,
+        training_info=info,
+        stored_node_ids=None,
+    )
     return constrain_model(pruned, info.get(DIRECTIONS_KEY, {}))
 
 

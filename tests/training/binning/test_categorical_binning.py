@@ -23,7 +23,8 @@ def test_singleton_categories_do_not_appear_in_splits(connection):
         """CREATE TABLE t AS SELECT CASE WHEN i < 300 THEN 'common' WHEN i < 500 THEN 'only ' || i END AS x,
         coalesce(left(x, 1), 'n') AS y FROM range(1200) r(i)"""
     )
-    assert {category for node in train_unpruned_tree(connection) for category in node["categories"] or []} <= {"common"}
+    nodes = train_unpruned_tree(connection, "derived_features := false")
+    assert {category for node in nodes for category in node["categories"] or []} <= {"common"}
     assert_counts_match_sql(connection)
 
 

@@ -30,7 +30,7 @@ def test_counts_match_sql(any_connection, table):
 def test_gains_match_brute_force_search(connection, table, criterion, min_leaf_rows, max_depth):
     table.create_table(connection)
     options = f"criterion := '{criterion}', min_leaf_rows := {min_leaf_rows}, max_depth := {max_depth}"
-    train_unpruned_tree(connection, options)
+    train_unpruned_tree(connection, f"{options}, derived_features := false")
     assert_gains_are_optimal(connection, table.is_categorical, criterion, min_leaf_rows, max_depth)
 
 

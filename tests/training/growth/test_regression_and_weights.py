@@ -51,7 +51,8 @@ def test_regression_nodes_match_sql_and_brute_force_search(table, is_weighted):
         weight = "0.3 + hash(rowid) % 5" if is_weighted else "1"
         columns = f"* EXCLUDE y, ({weight})::DOUBLE AS w, ascii(y) / 7 AS y"
         connection.execute(f"CREATE TABLE t AS SELECT {columns} FROM labeled")
-        tree = train_unpruned_tree(connection, "weight := 'w'" if is_weighted else "exclude := ['w']")
+        option = "weight := 'w'" if is_weighted else "exclude := ['w']"
+        tree = train_unpruned_tree(connection, f"{option}, derived_features := false")
         for node, path in zip(tree, get_path_conditions(tree).values(), strict=True):
             rows = fetch_rows(connection, f"FROM t WHERE {path}")
             weights, targets = get_weights_and_targets(rows)
