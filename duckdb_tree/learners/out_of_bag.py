@@ -147,7 +147,7 @@ class OutOfBagEvaluator:
         rows = rows[period.select_rows(self._dataset)[rows]]
         trees = (enforce_monotone(tree.apply_smoothing(smoothing), self._directions) for _, tree in self._trees)
         values = [tree.value[self._router.find_leaves(tree, rows)] for tree in trees]
-        return HeldOutRows.from_dataset(self._dataset, rows, self._row_seeds, sum(values) / len(values))
+        return HeldOutRows.from_dataset(self._dataset, rows, self._row_seeds, np.mean(values, axis=0))
 
     def _find_oob_indices(self, row_seeds: Array, sample_id: int) -> Array:
         counts = draw_bootstrap_counts(row_seeds, sample_id, self._context)

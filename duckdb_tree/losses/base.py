@@ -55,7 +55,10 @@ class TargetDistribution(Protocol):
     means: Array  # float64: the mean, or each class's frequency
     minimum: float
     maximum: float
-    robust_range: float  # the distance between the extremes without a few outliers
+
+    @property
+    def robust_range(self) -> float:
+        """The distance between the extremes without a few outliers."""
 
     def find_quantile(self, fraction: float, above: float = -np.inf) -> float:
         """Return a quantile of the values that exceed `above`."""

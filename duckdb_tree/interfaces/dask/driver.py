@@ -70,7 +70,7 @@ def train_on_cluster(
 def _create_learner(spec: LearnerSpec, arguments: Mapping[str, Any]) -> DistributedLearner[Any]:
     if unknown_names := sorted(set(arguments) - set(spec.option_names)):
         raise TreeError(f"there is no option {unknown_names[0]!r}", suggest_name(unknown_names[0], spec.option_names))
-    [(time_zone,)] = duckdb.sql("SELECT current_setting('TimeZone')").fetchall()
+    [(time_zone,)] = duckdb.execute("SELECT current_setting('TimeZone')").fetchall()
     options = spec.parse_options(arguments, session_time_zone=time_zone)
     reject_local_tree_options(options, "a cluster")
     if options.group_by is not None:

@@ -43,7 +43,7 @@ class BoostingLearner(DistributedLearner[Any]):
 
     def create_sampler(self, dataset: BinnedDataset, context: ExecutionContext) -> BoostingShard:
         time_axis = find_time_axis(dataset.binnings, dataset.source_row_count, self.options)
-        return BoostingShard(dataset, self.options.seed, time_axis and time_axis.main_feature, context)
+        return BoostingShard(dataset, self.options.seed, time_axis.main_feature if time_axis else None, context)
 
     def fit_from_sampler(self, sampler: Shards, metadata: DatasetMetadata, context: ExecutionContext) -> Model:
         assert metadata.target
