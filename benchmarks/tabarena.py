@@ -21,24 +21,25 @@ def main():
         peer: {row["dataset"]: float(row["metric_error"]) for row in published if row["method"] == method}
         for peer, method in METHOD_BY_PEER.items()
     }
-    results_by_effort = {effort: [] for effort in EFFORTS}
+    errors_by_effort = {}
 
-    def measure_set(name):
-        connection = load_split("tabarena", name, "fold", "fold = 0")
-        for effort, results in results_by_effort.items():
-            results.append(measure_learner(connection, metric_by_set[name], effort=effort))
-        peer_errors = {peer: errors[name] for peer, errors in errors_by_peer.items()}
-        record_comparison(f"TabArena: {name}", "error", results_by_effort["medium"][-1].error, peer_errors)
-        errors = [*(results[-1].error for results in results_by_effort.values()), *peer_errors.values()]
-        return name, *(f"{error:.4g}" for error in errors)
-
-    def summarize_effort(effort):
-        errors, cpu_seconds, prediction_seconds, node_counts = zip(*results_by_effort[effort], strict=True)
+    def measure_effort(effort):
+        results = [
+            measure_learner(load_split("tabarena", name, "fold", "fold = 0"), metric, effort=effort)
+            for name, metric in metric_by_set.items()
+        ]
+        errors, cpu_seconds, prediction_seconds, node_counts = zip(*results, strict=True)
+        errors_by_effort[effort] = dict(zip(metric_by_set, errors, strict=True))
         ratios = (format_mean_ratio(errors, map(peer.get, metric_by_set), 3) for peer in errors_by_peer.values())
         durations = (format_duration(geometric_mean(seconds)) for seconds in (cpu_seconds, prediction_seconds))
         return effort, *ratios, *durations, f"{geometric_mean(node_counts):,.0f}"
 
+    def compare_set(name):
+        peer_errors = {peer: errors[name] for peer, errors in errors_by_peer.items()}
+        record_comparison(f"TabArena: {name}", "error", errors_by_effort["medium"][name], peer_errors)
+        return name, *(f"{errors[name]:.4g}" for errors in (errors_by_effort | errors_by_peer).values())
+
     load_kernels()
-    print_table(["set", *EFFORTS, *METHOD_BY_PEER], map(measure_set, metric_by_set), "sets")
     header = ["effort", *(f"error over {peer}'s" for peer in METHOD_BY_PEER), "training", "prediction", "nodes"]
-    print_table(header, map(summarize_effort, EFFORTS), "means")
+    print_table(header, map(measure_effort, EFFORTS), "means")
+    print_table(["set", *EFFORTS, *METHOD_BY_PEER], map(compare_set, metric_by_set), "sets")
