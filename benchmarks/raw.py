@@ -14,6 +14,7 @@ from benchmarks.real_tables import (
 from benchmarks.recording import record_comparison
 from benchmarks.tables import DATA_DIRECTORY
 
+OPTIONS_BY_FUNCTION = {"train_tree": {}, "train_forest": {"trees": 10}}  # a default forest here takes minutes
 PEER_NAMES = {"catboost": "CatBoost", "lightgbm": "LightGBM", "skrub": "skrub"}
 # In this set a repeated combination of features nearly always has the opposite target, an artifact that CatBoost uses.
 LEAKING_RESULTS = {("open_payments", "catboost")}
@@ -65,12 +66,14 @@ def compare_boosting(metric_by_set, peer_errors_by_set):
     yield "geometric mean; total", "", "", format_mean_ratio(errors, best_errors, 3), *map(format_duration, totals)
 
 
-def compare_derived_features(metric_by_set, function):
+def compare_derived_features(metric_by_set, function, options):
     errors = {False: [], True: []}
     for name, metric in metric_by_set.items():
         connection = load_split("raw", name, "is_test", "is_test")
         for is_derived, own_errors in errors.items():
-            own_errors.append(measure_learner(connection, metric, function, derived_features=is_derived).error)
+            own_errors.append(
+                measure_learner(connection, metric, function, derived_features=is_derived, **options).error
+            )
     ratios = [derived / plain for derived, plain in zip(errors[True], errors[False], strict=True)]
     return (
         f"`{function}`",
@@ -94,5 +97,5 @@ def main():
     load_kernels()
     header = ["set", "our error", "best peer's", "ratio", "training", "skrub's", "prediction", "skrub's"]
     print_table(header, compare_boosting(metric_by_set, peer_errors_by_set), "boosting")
-    rows = (compare_derived_features(metric_by_set, function) for function in ("train_tree", "train_forest"))
+    rows = (compare_derived_features(metric_by_set, *learner) for learner in OPTIONS_BY_FUNCTION.items())
     print_table(["learner", "error with derived features over without", "least", "greatest"], rows, "other learners")

@@ -17,7 +17,7 @@ ESTIMATED_SECONDS_BY_SUITE = {
     "explanations": 90,
     "boosting": 500,
     "intervals": 400,
-    "raw": 900,
+    "raw": 300,
     "tabarena": 700,
     "groups": 60,
     "evaluation": 110,

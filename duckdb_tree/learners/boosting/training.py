@@ -26,6 +26,7 @@ _MIN_VALIDATED_ROWS = 40  # on fewer rows, validation is noisier than a fixed sm
 _VALIDATION_OPTIONS = frozenset({"early_stopping_rounds", "fold_by", "order_by", "learning_rate"})
 _TINY_ROUND_COUNT = 10
 _BLENDED_LOSS_FACTOR = 1.03  # a trial that is worse than the best by more than this adds little to an average
+_FULL_TIME_LOSS_FACTOR = 1.1
 _MIN_REFINEMENT_GAIN = 0.002  # of the validation loss
 _MAX_REFINEMENT_ROUNDS = 300
 
@@ -121,13 +122,18 @@ def _restrict_time_features(problem: Problem, candidates: list[Candidate], folds
         return candidates
     fast = create_fast_candidate(problem.options, problem.metadata.row_count)
     uses = [fast._replace(time_use=time_use) for time_use in (TimeUse.LAST_PERIOD, TimeUse.FULL, TimeUse.NONE)]
-    best = min(run_trials(problem, uses, folds), key=lambda trial: trial.loss)
+    best = min(run_trials(problem, uses, folds), key=_penalize_last_day)
     chosen = best.candidate
     if find_day_features(problem.metadata.binnings):
         without_days = chosen._replace(splits_days=False)
         if run_trial(problem, without_days, folds, loss_to_beat=best.loss).loss < best.loss:
             chosen = without_days
     return [candidate._replace(time_use=chosen.time_use, splits_days=chosen.splits_days) for candidate in candidates]
+
+
+def _penalize_last_day(trial: Trial) -> float:
+    """With all splits on time, later rows get the last day's level. One validation sees just one such day."""
+    return trial.loss * (_FULL_TIME_LOSS_FACTOR if trial.candidate.time_use == TimeUse.FULL else 1)
 
 
 def _train_member(
