@@ -18,13 +18,11 @@ from duckdb_tree.training.binning.categorical import fit_categorical_bins
 from duckdb_tree.training.binning.feature_binning import FeatureBinning
 from duckdb_tree.training.binning.numerical import fit_numerical_bins
 from duckdb_tree.training.binning.partitioned_store import PartitionedColumnStore, StatisticsSource
-from duckdb_tree.training.binning.short_columns import fit_short_columns
 from duckdb_tree.training.binning.text_checks import check_text_columns
 from duckdb_tree.training.derivation.planning import CategoryCounts, DerivationPlan, plan_derivation
 
 _NO_FEATURES_REASON = "none of its elements is frequent"
 MAX_AUTO_PRESORTED_VALUES = 3_000_000  # rows times features, above which algorithm 'auto' uses bins only
-_MAX_SHORT_CELLS = 1 << 17  # rows times features, up to which one thread bins them all in one step
 _MAX_FEATURE_HISTOGRAM_SIZE = 1 << 23  # one feature's categories times the classes
 
 
@@ -145,9 +143,6 @@ class _ColumnFitter:
         self._may_skip_identifiers = options.features is None
         self._presorts_all = presorts_all
         self._statistics = source.get_column_statistics()
-        self._short_binnings = (
-            {} if presorts_all else _fit_short_columns(source, roles, self._statistics, options.max_bins)
-        )
 
     def fit_classes(self) -> FeatureBinning:
         index = self._target_index
@@ -194,8 +189,6 @@ class _ColumnFitter:
         sample_values = partial(self._source.sample_values, index)
         if self._may_skip_identifiers and column_checks.is_row_number(column, statistics, row_count, sample_values):
             return column_checks.ROW_NUMBER_REASON
-        if index in self._short_binnings:
-            return self._short_binnings[index]
         count_values = partial(self._source.count_values, index)
         return fit_numerical_bins(column, statistics, row_count, self._max_bins, count_values)
 
@@ -219,15 +212,3 @@ def _check_classes(binning: FeatureBinning, row_count: int, options: Options) ->
     column_checks.check_classes_repeat(binning.column, len(binning.categories), row_count)
     column_checks.check_class_count(binning.column, len(binning.categories), options)
     column_checks.check_count_target(binning.column, binning.categories, binning.row_counts.tolist(), options)
-
-
-def _fit_short_columns(
-    source: StatisticsSource, roles: ColumnRoles, statistics: Array, max_bins: int
-) -> dict[int, FeatureBinning]:
-    indices = roles.numerical_indices
-    if not isinstance(source, PartitionedColumnStore) or not 0 < source.row_count * len(indices) <= _MAX_SHORT_CELLS:
-        return {}
-    columns = [roles.features[index] for index in indices]
-    segments = source.segments.take(indices, axis=0)
-    binnings = fit_short_columns(columns, statistics.take(indices), segments, max_bins)
-    return dict(zip(indices, binnings, strict=True))
