@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,6 +15,8 @@ from tests.support.model_kinds import ALL_KINDS, create_model
 from tests.support.raw_tables import create_raw_table, train_raw_model
 from tests.support.sql import assert_query_error, fetch_column, fetch_value, train_on_values, train_unpruned_tree
 from tests.support.tables import SPECIAL_STRINGS, create_mixed_table, generate_tables
+
+onnxruntime = pytest.importorskip("onnxruntime")  # it has no build for Python 3.15
 
 _EXPORT_QUERY = "SELECT tree_onnx('m')"
 

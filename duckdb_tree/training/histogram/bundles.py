@@ -1,7 +1,7 @@
 """Bundles: features with few bins share a column, so that one addition serves them all.
 
-The column's joint histogram is then reduced to the histograms of its members. It saves 50% of the CPU time of boosting on
-1,000,000 rows × 40 flags.
+The column's joint histogram is then reduced to the histograms of its members. It saves 50% of the CPU time of
+boosting on 1,000,000 rows × 40 flags.
 """
 
 from typing import NamedTuple
