@@ -6,6 +6,7 @@ import sys
 import duckdb_tree
 
 SCRIPT = """
+SET enable_progress_bar = false;
 CREATE TABLE t AS SELECT i % 7 AS a, sin(i) AS b, 'c' || i % 3 AS c, a > 3 OR b > 0.5 AS y FROM range(500) r(i);
 CREATE TABLE tree AS FROM train_tree('t', 'y');
 CREATE TABLE forest AS FROM train_forest('t', 'y', trees := 3);
