@@ -44,6 +44,15 @@ def find_min_split_error(rows, is_categorical):
     return min(errors)
 
 
+def format_ranked_columns(types):
+    """Replace dates by their ranks, since Python converts an infinite one to its least or greatest date."""
+    rank = "if({0} IS NULL, NULL, dense_rank() OVER (ORDER BY {0}))"
+    return ", ".join(
+        rank.format(f"x{index}") if sql_type.startswith(("DATE", "TIMESTAMP")) else f"x{index}"
+        for index, sql_type in enumerate(types)
+    )
+
+
 @given(generate_tables(max_rows=25), st.booleans())
 def test_regression_nodes_match_sql_and_brute_force_search(table, is_weighted):
     with duckdb_tree.connect() as connection:
@@ -54,7 +63,7 @@ def test_regression_nodes_match_sql_and_brute_force_search(table, is_weighted):
         option = "weight := 'w'" if is_weighted else "exclude := ['w']"
         tree = train_unpruned_tree(connection, f"{option}, derived_features := false")
         for node, path in zip(tree, get_path_conditions(tree).values(), strict=True):
-            rows = fetch_rows(connection, f"FROM t WHERE {path}")
+            rows = fetch_rows(connection, f"SELECT {format_ranked_columns(table.types)}, w, y FROM t WHERE {path}")
             weights, targets = get_weights_and_targets(rows)
             assert (node["row_count"], node["weight"]) == (len(rows), pytest.approx(weights.sum()))
             assert node["prediction"] == pytest.approx(np.average(targets, weights=weights), rel=1e-12)
